@@ -1,0 +1,111 @@
+"""Cover a step with passes, cutting what fits no bucket."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphs.bucket import Bucket, Floats, Ints, Limits
+from graphs.cost import CostModel
+from graphs.plan import Plan
+
+_NOTHING = np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A bucket and its contents: pieces of the step's prompt chunks, and a range of its decode rows."""
+
+    bucket: Bucket
+    chunks: Ints  # the chunk that each piece comes from
+    offsets: Ints  # where the piece starts within its chunk
+    lengths: Ints
+    rows: slice
+
+
+class _Line:
+    """One phase's chunks laid end to end, so that a pass is an interval of tokens."""
+
+    def __init__(self, lengths: Ints, cached: Ints, limits: Limits) -> None:
+        self.edges = np.concatenate(([0], np.cumsum(lengths)))
+        self.size = int(self.edges[-1])
+        self.blocks = limits.listed_blocks(cached)
+        self._blocks_so_far = np.cumsum(self.blocks)
+        self._cached = cached
+        self._limits = limits
+
+    def reach(self, start: int, capacities: Ints) -> Ints:
+        """Where a pass from `start` ends in each bucket, given their capacities in tokens, chunks and blocks."""
+        tokens, chunks, blocks = capacities
+        first = self._chunk_at(start)
+        # What an earlier pass took from the first chunk is cached context by now.
+        first_blocks = self._limits.listed_blocks(self._cached[first] + start - self.edges[first])
+        by_blocks = self._blocks_so_far.searchsorted(blocks - first_blocks + self._blocks_so_far[first], "right")
+        return np.maximum(start, np.minimum(start + tokens, self.edges[np.minimum(by_blocks, first + chunks)]))
+
+    def pieces(self, start: int, end: int) -> tuple[Ints, Ints, Ints]:
+        chunks = np.arange(self._chunk_at(start), self._chunk_at(end - 1) + 1)
+        begins = np.maximum(self.edges[chunks], start)
+        return chunks, begins - self.edges[chunks], np.minimum(self.edges[chunks + 1], end) - begins
+
+    def _chunk_at(self, position: int) -> int:
+        return int(self.edges.searchsorted(position, "right")) - 1
+
+
+class Coverer:
+    """Chooses the passes of least modelled time.
+
+    Decode rows run first and prompt chunks keep their order, so a chunk that reads blocks written by
+    an earlier request of the same step runs in the writer's pass or later.
+    """
+
+    def __init__(self, plan: Plan, limits: Limits, cost: CostModel) -> None:
+        plan.check(limits)
+        self._buckets = plan.buckets
+        self._limits = limits
+        self._cost = cost
+        self._seconds = np.array([cost.bucket(bucket) for bucket in plan.buckets])
+        self._prompt_room = np.array([(b.prompt_tokens, b.prompts, b.context_blocks) for b in plan.buckets]).T
+        self._decode_room = np.array([(b.decode_rows, b.decode_rows, b.decode_blocks) for b in plan.buckets]).T
+
+    def cover(self, chunk_lengths: Ints, chunk_contexts: Ints, decode_lengths: Ints) -> list[Pass]:
+        """`chunk_contexts` counts the tokens before each chunk; `decode_lengths` includes each row's new token."""
+        passes = []
+        rebates = np.zeros_like(self._seconds)
+        if len(decode_lengths):
+            line = _Line(np.ones_like(decode_lengths), decode_lengths, self._limits)
+            route = self._route(line, self._decode_room, self._cost.decode(1, line.blocks), rebates)
+            passes = [Pass(self._buckets[i], _NOTHING, _NOTHING, _NOTHING, slice(a, b)) for i, a, b in route]
+            if len(chunk_lengths):
+                # A mixed bucket that also holds the last decode pass saves that pass's time.
+                last, start, end = route[-1]
+                rebates[line.reach(start, self._decode_room) == end] = self._seconds[last]
+        if len(chunk_lengths):
+            line = _Line(chunk_lengths, chunk_contexts, self._limits)
+            worth = self._cost.prompt(chunk_lengths, line.blocks)
+            for index, start, end in self._route(line, self._prompt_room, worth, rebates):
+                rows = passes.pop().rows if start == 0 and rebates[index] else slice(0, 0)
+                passes.append(Pass(self._buckets[index], *line.pieces(start, end), rows))
+        return passes
+
+    def _route(self, line: _Line, room: Ints, worth: Floats | float, rebates: Floats) -> list[tuple[int, int, int]]:
+        """(bucket, start, end) for each pass: the most efficient ones in turn, then the best way to finish."""
+        worth_so_far = np.concatenate(([0], np.cumsum(worth)))
+        taken: list[tuple[int, int, int]] = []
+        start, spent, seconds = 0, 0.0, self._seconds - rebates
+        best_seconds, best_ending = np.inf, (0, (0, 0, 0))
+        while spent < best_seconds:
+            ends = line.reach(start, room)
+            finishing = np.where(ends == line.size, seconds, np.inf)
+            index = int(finishing.argmin())
+            if spent + finishing[index] < best_seconds:
+                best_seconds, best_ending = spent + finishing[index], (len(taken), (index, start, line.size))
+            partial = np.flatnonzero((ends > start) & (ends < line.size))
+            if not len(partial):
+                break
+            done = np.interp(ends[partial], line.edges, worth_so_far) - np.interp(start, line.edges, worth_so_far)
+            index = int(partial[(seconds[partial] / done).argmin()])
+            taken.append((index, start, int(ends[index])))
+            start, spent, seconds = int(ends[index]), spent + seconds[index], self._seconds
+        if best_seconds == np.inf:
+            raise ValueError(f"a request exceeds max_model_len ({self._limits.max_model_len}); no bucket holds it")
+        return [*taken[: best_ending[0]], best_ending[1]]

@@ -1,0 +1,44 @@
+"""A plan: the list of buckets that get a graph."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from graphs.bucket import Bucket, Limits
+
+
+class PlanError(ValueError):
+    """A plan cannot serve the limits."""
+
+
+@dataclass(frozen=True, init=False)
+class Plan:
+    buckets: tuple[Bucket, ...]
+
+    def __init__(self, buckets: Iterable[Bucket]) -> None:
+        object.__setattr__(self, "buckets", tuple(sorted(set(buckets))))
+
+    def __len__(self) -> int:
+        return len(self.buckets)
+
+    def check(self, limits: Limits) -> None:
+        """Raise unless one token of one longest request fits in each phase. Cutting then covers any step."""
+        blocks = limits.longest_request_blocks
+        for bucket in self.buckets:
+            if blocks and bucket.decode_rows and not bucket.decode_blocks:
+                raise PlanError(f"the bucket '{bucket}' has no decode_blocks; this attention needs at least one a row")
+        closed = {
+            "prompt_tokens=1, context_blocks": any(
+                b.prompt_tokens and b.context_blocks >= blocks for b in self.buckets
+            ),
+            "decode_rows=1, decode_blocks": any(b.decode_rows and b.decode_blocks >= blocks for b in self.buckets),
+        }
+        for sizes, found in closed.items():
+            if not found:
+                raise PlanError(
+                    f"the plan cannot serve a request of {limits.max_model_len} tokens; "
+                    f"add a bucket of at least {sizes}={blocks}, or lower max_model_len"
+                )
+
+    def without_blocks(self) -> "Plan":
+        """The plan for an attention whose shapes do not depend on block counts."""
+        return Plan(replace(bucket, context_blocks=0, decode_blocks=0) for bucket in self.buckets)

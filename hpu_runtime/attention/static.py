@@ -1,0 +1,153 @@
+"""Attention in plain torch with static shapes, in the form that suits Gaudi."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphs import Bucket
+from graphs.bucket import Ints
+from hpu_runtime.attention.backend import AttentionBackend, AttentionBuilder, AttentionImpl, PassAttention, Requests
+from hpu_runtime.attention.metadata import HPUAttentionMetadataV1
+from hpu_runtime.core.arrays import padded, ramps
+
+# A tile of prompt queries has at most this many scores, and this many tokens.
+_TILE_SCORES = 2**28
+_TILE_TOKENS = 1024
+# Small enough that a dot product of two such vectors is finite in float32.
+_LARGEST_VALUE = 2.0**50
+
+
+class HPUAttentionBuilder(AttentionBuilder[HPUAttentionMetadataV1]):
+    @property
+    def block_span(self) -> int | None:
+        return self.spec.block_span
+
+    def prefill_arrays(self, prompts: Requests, bucket: Bucket) -> dict[str, Ints]:
+        edges = np.concatenate(([0], np.cumsum(prompts.counts)))
+        return {
+            "query_start_loc": padded(edges, bucket.prompts + 1, edges[-1]),
+            "context_lens_tensor": padded(prompts.starts, bucket.prompts),
+            **self._list_blocks(prompts, prompts.starts, bucket.prompts, bucket.context_blocks),
+        }
+
+    def decode_arrays(self, rows: Requests, bucket: Bucket) -> dict[str, Ints]:
+        return self._list_blocks(rows, rows.starts + 1, bucket.decode_rows, bucket.decode_blocks)
+
+    def _list_blocks(self, requests: Requests, cached: Ints, sequences: int, capacity: int) -> dict[str, Ints]:
+        size = self.spec.block_size
+        if self.block_span is not None:
+            capacity = min(capacity, sequences * self.block_span)
+        first = self.first_visible(requests.starts) // size
+        counts = (cached + size - 1) // size - first
+        groups = np.arange(len(counts)).repeat(counts)
+        indices = ramps(first, counts)
+        return {
+            "block_list": padded(requests.block_table[requests.rows[groups], indices], capacity),
+            "block_groups": padded(groups, capacity, sequences),
+            "block_usage": padded(np.minimum(cached[groups] - indices * size, size), capacity, 1),
+            "block_positions": padded(indices * size, capacity),
+        }
+
+    def prefill_metadata(self, tensors: Mapping[str, Tensor]) -> HPUAttentionMetadataV1:
+        return HPUAttentionMetadataV1.make_prefill_metadata(
+            block_size=self.spec.block_size, dtype=self.dtype, window=self.spec.window, **tensors
+        )
+
+    def decode_metadata(self, tensors: Mapping[str, Tensor]) -> HPUAttentionMetadataV1:
+        return HPUAttentionMetadataV1.make_decode_metadata(
+            block_size=self.spec.block_size, dtype=self.dtype, window=self.spec.window, **tensors
+        )
+
+
+class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        caches: tuple[Tensor, Tensor],
+        pass_: PassAttention[HPUAttentionMetadataV1],
+    ) -> Tensor:
+        # Requests meet in matmuls, where 0 x inf is NaN, so nothing infinite may enter one.
+        query, key, value = _bounded(query), _bounded(key), _bounded(value)
+        caches[0].index_copy_(0, pass_.slot_mapping, key)
+        caches[1].index_copy_(0, pass_.slot_mapping, value)
+        split = pass_.prompt_tokens
+        halves = []
+        if pass_.prefill is not None:
+            halves.append(self._prefill(query[:split], key[:split], value[:split], caches, pass_.prefill))
+        if pass_.decode is not None:
+            halves.append(self._decode(query[split:], caches, pass_.decode))
+        return halves[0] if len(halves) == 1 else torch.cat(halves)
+
+    def _prefill(
+        self, query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], meta: HPUAttentionMetadataV1
+    ) -> Tensor:
+        tokens = query.shape[0]
+        if meta.num_blocks():
+            key, value = (
+                torch.cat((self._fetch(cache, meta).flatten(0, 1), new))
+                for cache, new in zip(caches, (key, value), strict=True)
+            )
+        context = key.shape[0] - tokens
+        tile = min(_TILE_TOKENS, max(16, _TILE_SCORES // (self.spec.num_heads * key.shape[0]) // 16 * 16))
+        tiles = []
+        for start in range(0, tokens, tile):
+            stop = min(start + tile, tokens)
+            parts = (query[start:stop], key[: context + stop], value[: context + stop])
+            attended = self.dense(*(part.transpose(0, 1)[None] for part in parts), meta.prompt_bias(start, stop))
+            tiles.append(attended[0].transpose(0, 1))
+        return torch.cat(tiles)
+
+    def dense(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, /) -> Tensor:
+        """Masked attention over [1, heads, tokens, size]."""
+        return F.scaled_dot_product_attention(query, key, value, bias[None, None], scale=self.scale, enable_gqa=True)
+
+    def _decode(self, query: Tensor, caches: tuple[Tensor, Tensor], meta: HPUAttentionMetadataV1) -> Tensor:
+        """Attend within each listed block, then weigh the blocks of each row against one another."""
+        assert meta.block_mapping is not None and meta.attn_bias is not None
+        blocks, kv_heads, size = meta.num_blocks(), self.spec.num_kv_heads, self.spec.head_dim
+        keys, values = (self._fetch(cache, meta).transpose(1, 2).flatten(0, 1) for cache in caches)
+        queries = (meta.block_mapping @ query.flatten(1)).view(blocks * kv_heads, -1, size)
+        scores = self.platform.matmul_float32(queries, keys.transpose(1, 2)).unflatten(0, (blocks, kv_heads))
+        scores = scores * self.scale + meta.attn_bias[:, None, None, :]
+        maxima = scores.amax(-1, keepdim=True)
+        weights = (scores - maxima).exp()
+        sums = weights.sum(-1, keepdim=True)
+        attended = torch.bmm((weights / sums).to(query.dtype).flatten(0, 1), values)
+        shares = self.block_factors(maxima, sums, meta) * sums
+        attended = (attended * shares.flatten(0, 1)).to(query.dtype)
+        return (meta.block_mapping.transpose(0, 1) @ attended.view(blocks, -1)).view(query.shape)
+
+    def block_factors(self, maxima: Tensor, sums: Tensor, meta: HPUAttentionMetadataV1) -> Tensor:
+        """What turns a block's exponentials into its row's softmax. All three are float32 [blocks, kv, group, 1]."""
+        groups = meta.block_groups
+        floor = maxima.new_full((meta.input_positions.shape[0] + 1, *maxima.shape[1:]), -torch.inf)
+        row_maxima = floor.scatter_reduce(0, groups.long().view(-1, 1, 1, 1).expand_as(maxima), maxima, "amax")
+        factors = (maxima - row_maxima.index_select(0, groups)).exp()
+        # A matmul rather than a scattered sum: it is quicker on Gaudi, and repeatable on CUDA.
+        assert meta.block_mapping is not None
+        mapping, terms = meta.block_mapping.float(), (factors * sums).flatten(1)
+        totals = mapping @ (mapping.transpose(0, 1) @ terms)
+        # A row's total is at least 1, so the floor touches filler alone.
+        return factors / totals.clamp(min=1).view_as(factors)
+
+    def _fetch(self, cache: Tensor, meta: HPUAttentionMetadataV1) -> Tensor:
+        return cache.unflatten(0, (-1, meta.block_size)).index_select(0, meta.block_list)
+
+
+def _bounded(x: Tensor) -> Tensor:
+    limit = min(_LARGEST_VALUE, torch.finfo(x.dtype).max / 2)
+    return x.nan_to_num().clamp(-limit, limit)
+
+
+class HPUAttentionBackendV1(AttentionBackend):
+    """The Gaudi form of attention, which runs on every platform."""
+
+    name = "HPU_ATTN_V1"
+    impl = HPUAttentionImpl
+    builder = HPUAttentionBuilder
+    metadata = HPUAttentionMetadataV1

@@ -1,0 +1,156 @@
+"""Attention through the Triton kernels. They read lengths from tensors, so no shape depends on block counts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from graphs import Bucket
+from graphs.bucket import Ints
+from hpu_runtime.attention import triton_tiles
+from hpu_runtime.attention.backend import AttentionBackend, AttentionBuilder, AttentionImpl, PassAttention, Requests
+from hpu_runtime.attention.triton_kernels import WORK_FIELDS, decode_kernel, prefill_kernel, write_kernel
+from hpu_runtime.core.arrays import padded, ramps
+from hpu_runtime.core.cache_spec import AttentionSpec
+from hpu_runtime.platforms.interface import Platform
+
+# A shorter piece of a decode row costs more to merge than it saves.
+_SHORTEST_PIECE = 128
+
+
+@dataclass(frozen=True)
+class TritonAttentionMetadata:
+    work: Tensor  # [items, WORK_FIELDS], in the order that the kernel loads them; an item of zeros does nothing
+    block_list: Tensor  # each request's visible blocks, joined
+    arrivals: Tensor | None = None  # decode: finished pieces of each row and head, 0 between launches
+
+
+class TritonAttentionBuilder(AttentionBuilder[TritonAttentionMetadata]):
+    def __init__(self, spec: AttentionSpec, dtype: torch.dtype, platform: Platform) -> None:
+        super().__init__(spec, dtype, platform)
+        self._tile_rows = triton_tiles.prefill_tiles(spec, dtype, platform.device).rows
+        self._tile_keys = triton_tiles.decode_tiles(spec, dtype, platform.device).keys
+        self._pieces = triton_tiles.decode_pieces(spec, platform.device)
+
+    @property
+    def block_span(self) -> int:
+        return 0
+
+    def ragged_sizes(self, bucket: Bucket, longest_request_blocks: int) -> dict[str, int]:
+        decode_blocks = min(longest_request_blocks, self.spec.block_span or longest_request_blocks)
+        return {
+            "prefill.block_list": bucket.prompts * longest_request_blocks,
+            "decode.block_list": bucket.decode_rows * decode_blocks,
+        }
+
+    def prefill_arrays(self, prompts: Requests, bucket: Bucket) -> dict[str, Ints]:
+        group = self.spec.num_heads // self.spec.num_kv_heads
+        block_list, offsets, origins = self._list_blocks(prompts)
+        # The filler is one more prompt. It has no keys, and so comes out as zeros.
+        real = len(prompts.counts)
+        lengths = np.append(prompts.counts, bucket.prompt_tokens - prompts.counts.sum())
+        tiles = -(-lengths * group // self._tile_rows)
+        owner = np.arange(real + 1).repeat(tiles)
+        first_rows = ramps(0, tiles) * self._tile_rows
+        contexts = np.append(prompts.starts - origins, 0)[owner]
+        stops = (contexts + np.minimum(-(-(first_rows + self._tile_rows) // group), lengths[owner])) * (owner < real)
+        first_tokens = (lengths.cumsum() - lengths)[owner]
+        work = np.stack((lengths[owner], first_tokens, first_rows, contexts, stops, np.append(offsets, 0)[owner]), 1)
+        items = -(-bucket.prompt_tokens * group // self._tile_rows) + bucket.prompts
+        # Longest first, so that the short ones fill the end.
+        work = work[np.argsort(-stops, kind="stable")]
+        return {"work": padded(work.ravel(), items * WORK_FIELDS.value), "block_list": block_list}
+
+    def decode_arrays(self, rows: Requests, bucket: Bucket) -> dict[str, Ints]:
+        """Cut the rows into pieces of about equal length, so that one long row keeps the whole device busy."""
+        block_list, offsets, origins = self._list_blocks(rows)
+        starts = padded(self.first_visible(rows.starts) - origins, bucket.decode_rows)
+        stops = padded(rows.starts + 1 - origins, bucket.decode_rows)
+        first_tiles = starts // self._tile_keys
+        tiles = -(-stops // self._tile_keys) - first_tiles
+        usual = max(_SHORTEST_PIECE // self._tile_keys, -(-int(tiles.sum()) // self._pieces))
+        pieces = np.maximum((tiles + usual // 2) // usual, 1)
+        row = np.arange(bucket.decode_rows).repeat(pieces)
+        first_pieces = (pieces.cumsum() - pieces)[row]
+        nth = np.arange(len(row)) - first_pieces
+        begins, ends = ((first_tiles[row] + tiles[row] * n // pieces[row]) * self._tile_keys for n in (nth, nth + 1))
+        bounds = np.maximum(begins, starts[row]), np.minimum(ends, stops[row])
+        work = np.stack((pieces[row], row, first_pieces, *bounds, padded(offsets, bucket.decode_rows)[row]), 1)
+        items = bucket.decode_rows + self._pieces
+        return {"work": padded(work.ravel(), items * WORK_FIELDS.value), "block_list": block_list}
+
+    def _list_blocks(self, requests: Requests) -> tuple[Ints, Ints, Ints]:
+        """The block list, where each request's blocks begin in it, and the position at which they begin."""
+        size = self.spec.block_size
+        first = self.first_visible(requests.starts) // size
+        counts = (requests.starts + requests.counts + size - 1) // size - first
+        block_list = requests.block_table[requests.rows.repeat(counts), ramps(first, counts)]
+        return block_list, counts.cumsum() - counts, first * size
+
+    def prefill_metadata(self, tensors: Mapping[str, Tensor]) -> TritonAttentionMetadata:
+        return TritonAttentionMetadata(tensors["work"].view(-1, WORK_FIELDS.value), tensors["block_list"])
+
+    def decode_metadata(self, tensors: Mapping[str, Tensor]) -> TritonAttentionMetadata:
+        work = tensors["work"].view(-1, WORK_FIELDS.value)
+        arrivals = work.new_zeros(len(tensors["input_positions"]), self.spec.num_kv_heads)
+        return TritonAttentionMetadata(work, tensors["block_list"], arrivals)
+
+
+class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        caches: tuple[Tensor, Tensor],
+        pass_: PassAttention[TritonAttentionMetadata],
+    ) -> Tensor:
+        query, key, value = (x if x[0].is_contiguous() else x.contiguous() for x in (query, key, value))
+        write_kernel[(len(key),)](
+            key, value, *caches, pass_.slot_mapping, key.stride(0), value.stride(0), key[0].numel()
+        )
+        out = query.new_empty(query.shape)
+        if pass_.prefill is not None:
+            self.prefill(query, caches, out, pass_.prefill)
+        if pass_.decode is not None:
+            self.decode(query[pass_.prompt_tokens :], caches, out[pass_.prompt_tokens :], pass_.decode)
+        return out
+
+    def prefill(self, query: Tensor, caches: tuple[Tensor, Tensor], out: Tensor, meta: TritonAttentionMetadata) -> None:
+        spec = self.spec
+        tiles = triton_tiles.prefill_tiles(spec, query.dtype, query.device)
+        whole = [
+            TensorDescriptor.from_tensor(cache.flatten(1), [tiles.keys, spec.head_dim]) if tiles.bulk_copies else cache
+            for cache in caches
+        ]
+        prefill_kernel[(len(meta.work) * spec.num_kv_heads,)](
+            query, *caches, *whole, out, meta.work, meta.block_list, query.stride(0), *self._shared_arguments(),
+            spec.window, tiles.rows, tiles.keys, tiles.bulk_copies, tiles.specialize, num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    def decode(self, query: Tensor, caches: tuple[Tensor, Tensor], out: Tensor, meta: TritonAttentionMetadata) -> None:
+        spec = self.spec
+        tiles = triton_tiles.decode_tiles(spec, query.dtype, query.device)
+        piece_outputs = query.new_empty((len(meta.work), spec.num_heads, spec.head_dim), dtype=torch.float32)
+        piece_weights = piece_outputs.new_empty(piece_outputs.shape[:2])
+        decode_kernel[(len(meta.work) * spec.num_kv_heads,)](
+            query, *caches, out, piece_outputs, piece_weights, meta.arrivals, meta.work, meta.block_list,
+            query.stride(0), *self._shared_arguments(), tiles.rows, tiles.keys,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    def _shared_arguments(self) -> tuple[float, int, int, int, int, int]:
+        spec = self.spec
+        heads = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
+        return self.scale * math.log2(math.e), *heads, spec.head_dim, triton_tiles.padded_head(spec), spec.block_size
+
+
+class TritonAttentionBackend(AttentionBackend):
+    name = "TRITON_ATTN"
+    impl = TritonAttentionImpl
+    builder = TritonAttentionBuilder
+    metadata = TritonAttentionMetadata

@@ -1,0 +1,61 @@
+"""What `LLM` returns."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """The model's own log-probability of a token, before penalties, biases and temperature."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] | None = None
+    cumulative_logprob: float | None = None
+    finish_reason: str | None = None  # "stop" or "length"; None while it runs
+    stop_reason: int | str | None = None  # the caller's stop token or string that ended it
+
+
+@dataclass
+class RequestOutput:
+    index: int  # of the prompt within its call
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    num_cached_tokens: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """An engine's set-up, and its counts since it started."""
+
+    device: str
+    dtype: str
+    kernels: dict[str, str]
+    max_model_len: int
+    num_blocks: int
+    graphs: int  # the bodies, which max_graphs bounds
+    small_graphs: int  # heads, samplers and the like
+    graphs_built_after_warmup: int
+    passes: dict[str, int]  # for each bucket of the plan
+    computed_tokens: int
+    padding_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+
+    @property
+    def padding_share(self) -> float:
+        return self.padding_tokens / max(self.computed_tokens + self.padding_tokens, 1)

@@ -1,0 +1,63 @@
+"""Rotary position settings."""
+
+import math
+from dataclasses import dataclass
+
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.core.settings import MOST_TOKENS
+
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeConfig:
+    theta: float
+    max_positions: int
+    kind: str = "default"
+    factor: float = 1.0
+    trained_positions: int = 0
+    # A dimension that turns at most `slow_turns` times over the trained positions is stretched by `factor`,
+    # one that turns at least `fast_turns` times is left alone, and those between are blended.
+    slow_turns: float = 0.0
+    fast_turns: float = 0.0
+    whole_dimensions: bool = True
+    amplitude: float = 1.0
+
+    @classmethod
+    def read(cls, file: JsonFile, default_positions: int) -> "RopeConfig":
+        rope = file.section("rope_scaling" if file.values.get("rope_scaling") else "rope_parameters")
+        if any(isinstance(value, dict) for value in rope.values.values()):
+            raise InputError(f"{rope.name} differs by layer type, which this family does not support; give one setting")
+        if rope.number("partial_rotary_factor", file.number("partial_rotary_factor", 1.0)) != 1:
+            raise InputError(f"partial_rotary_factor in {file.name} is not supported for this family; it must be 1")
+        kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
+        theta = rope.number("rope_theta", file.number("rope_theta", 10_000.0))
+        positions = file.integer("max_position_embeddings", default_positions, 2, MOST_TOKENS)
+        # Dynamic scaling changes nothing up to max_position_embeddings, and would outdate cached keys past it.
+        if kind in ("default", "dynamic"):
+            return cls(theta=theta, max_positions=positions)
+        trained = rope.integer("original_max_position_embeddings", positions)
+        factor = rope.number("factor", positions / trained if kind == "yarn" else None)
+        stretched = min(max(positions, int(trained * factor)), MOST_TOKENS)
+        if kind == "linear":
+            return cls(theta=theta, max_positions=stretched, kind=kind, factor=factor)
+        llama3 = kind == "llama3"
+        return cls(
+            theta=theta,
+            max_positions=positions if llama3 else stretched,
+            kind=kind,
+            factor=factor,
+            trained_positions=trained,
+            slow_turns=rope.number("low_freq_factor") if llama3 else rope.number("beta_slow", 1),
+            fast_turns=rope.number("high_freq_factor") if llama3 else rope.number("beta_fast", 32),
+            whole_dimensions=rope.flag("truncate", True),
+            amplitude=1.0 if llama3 else rope.number("attention_factor", _yarn_amplitude(rope, factor)),
+        )
+
+
+def _yarn_amplitude(rope: JsonFile, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth

@@ -1,0 +1,73 @@
+"""What a user can set when starting an engine. The names are vLLM's wherever it has one."""
+
+from dataclasses import dataclass
+
+from graphs import Plan
+from hpu_runtime.core.errors import InputError, require_choice, require_flag, require_int, require_number
+
+BLOCK_SIZES = range(16, 257)
+DTYPES = {
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "float32": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "half": "float16",
+    "float": "float32",
+}
+_DEFAULT_MAX_GRAPHS = 32
+# Sizes stay exact in the float32 buffer that carries sampling inputs.
+MOST_TOKENS = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None leaves a value to the platform or the model. docs/settings.md describes each."""
+
+    device: str = "auto"
+    kernels: str = "auto"
+    dtype: str = "auto"
+    load_format: str = "auto"
+    revision: str | None = None
+    skip_tokenizer_init: bool = False
+    plan: Plan | None = None
+    max_graphs: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 128
+    gpu_memory_utilization: float = 0.9
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = True
+    async_scheduling: bool | None = None
+    enforce_eager: bool = False
+    skip_warmup: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("dtype", self.dtype, ["auto", *DTYPES])
+        require_choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
+        require_int("block_size", self.block_size, BLOCK_SIZES[0], BLOCK_SIZES[-1])
+        require_int("seed", self.seed, 0)
+        require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, exclusive=True)
+        for name in ("skip_tokenizer_init", "enable_prefix_caching", "enforce_eager", "skip_warmup"):
+            require_flag(name, getattr(self, name))
+        ranges = {
+            "max_graphs": (2, 4096),
+            "max_model_len": (2, MOST_TOKENS),
+            "max_num_seqs": (1, 2**14),
+            "max_num_batched_tokens": (1, 2**20),
+            "num_gpu_blocks_override": (1, 2**31 // self.block_size - 1),
+        }
+        for name, (least, most) in ranges.items():
+            if getattr(self, name) is not None:
+                require_int(name, getattr(self, name), least, most)
+        if self.plan is not None and not isinstance(self.plan, Plan):
+            raise InputError(f"plan must be a graphs.Plan, not {type(self.plan).__name__}")
+        if self.plan is not None and len(self.plan) > (self.max_graphs or len(self.plan)):
+            raise InputError(f"the plan has {len(self.plan)} buckets; raise max_graphs ({self.max_graphs}) or omit it")
+
+    @property
+    def graph_budget(self) -> int:
+        return self.max_graphs or _DEFAULT_MAX_GRAPHS

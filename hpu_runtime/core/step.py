@@ -1,0 +1,74 @@
+"""What a scheduler tells the runner, and what it gets back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from graphs.bucket import Floats, Ints
+from hpu_runtime.core.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class NewRequest:
+    """A request takes a row, for the first time or after preemption."""
+
+    row: int  # 1 to max_num_seqs
+    token_ids: Ints  # the prompt, then whatever it generated before preemption
+    prompt_length: int
+    params: SamplingParams  # resolved: no field is left to a default
+
+
+@dataclass(frozen=True)
+class NewBlocks:
+    """Entries of one group's block table: `table[rows, indices] = ids`."""
+
+    rows: Sequence[int]
+    indices: Sequence[int]
+    ids: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The changes since the last step, and the tokens to compute, in columns.
+
+    Request `rows[i]` computes `counts[i]` positions from `starts[i]`, and samples if that reaches its last
+    token. A position past the tokens that it was added with takes its last sampled token from the device,
+    so a step can be made before the previous one has run. A request that reads blocks written in this
+    step is an added one, and stands after their writer.
+    """
+
+    rows: Ints
+    starts: Ints
+    counts: Ints
+    finished: Sequence[int] = ()  # rows given up, applied before `added`
+    added: Sequence[NewRequest] = ()
+    new_blocks: Mapping[str, NewBlocks] = field(default_factory=dict)
+    block_copies: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict)  # source, target
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Log-probabilities at some positions: column 0 is the token that stands there, the rest the likeliest."""
+
+    rows: Ints
+    positions: Ints
+    token_ids: Ints
+    logprobs: Floats
+    ranks: Ints  # of column 0, from 1
+
+
+@dataclass(frozen=True)
+class StepResult:
+    rows: Ints  # the requests that sampled
+    token_ids: Ints
+    scores: Sequence[Scores]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The real contents of one pass: pieces of prompts, then decode rows, each of count 1."""
+
+    rows: Ints
+    starts: Ints
+    counts: Ints
+    num_prompts: int
+    block_tables: Mapping[str, Ints]  # for each group, [row, index] to block id

@@ -1,0 +1,1 @@
+"""The embedded engine: `LLM`, and a scheduler that needs no torch."""

@@ -1,0 +1,70 @@
+"""The loop that joins the scheduler and the runner."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from hpu_runtime.core.settings import Settings
+from hpu_runtime.core.step import StepResult
+from hpu_runtime.engine.completion import Completion
+from hpu_runtime.engine.scheduler import Request, Scheduler
+from hpu_runtime.runner.runner import Runner
+from hpu_runtime.runner.startup import Capacity
+
+
+class Engine:
+    def __init__(self, runner: Runner, capacity: Capacity, settings: Settings) -> None:
+        self.runner = runner
+        self.capacity = capacity
+        self._prefix_caching = settings.enable_prefix_caching
+        ahead = settings.async_scheduling
+        self._steps_ahead = int(runner.platform.traits.runs_ahead if ahead is None else ahead)
+        self._scheduler = self._new_scheduler()
+        self._unfinished_call: object | None = None
+        self.generated_tokens = self.cached_tokens = self.preemptions = 0
+
+    def run(self, completions: Sequence[Completion]) -> Iterator[list[Completion]]:
+        """Run them all. After each step, yields those that gained a token."""
+        if self._unfinished_call is not None:
+            # An error or Ctrl-C may have struck between publishing a block and writing it, so trust nothing.
+            self._scheduler = self._new_scheduler()
+        call = self._unfinished_call = object()
+        scheduler = self._scheduler
+        by_request = {completion.request: completion for completion in completions}
+        for request in by_request:
+            scheduler.add(request)
+        in_flight: deque[tuple[Callable[[], StepResult], Mapping[int, Request]]] = deque()
+        while scheduler.has_work or in_flight:
+            if scheduler.has_work:
+                step, requests = scheduler.schedule()
+                self.preemptions += scheduler.preempted
+                in_flight.append((self.runner.execute(step), requests))
+            # With a step still queued behind this one, the device never waits for the host.
+            if len(in_flight) > self._steps_ahead or not scheduler.has_work:
+                wait, requests = in_flight.popleft()
+                yield self._deliver(wait(), {row: by_request[request] for row, request in requests.items()})
+                if self._unfinished_call is not call:
+                    raise RuntimeError("a later call ended this one; an LLM runs one call at a time")
+        self._unfinished_call = None
+
+    def _deliver(self, result: StepResult, completions: Mapping[int, Completion]) -> list[Completion]:
+        # A completion that stopped while this step was in flight ignores it.
+        for scores in result.scores:
+            for index, row in enumerate(scores.rows.tolist()):
+                if not completions[row].output.finish_reason:
+                    completions[row].add_scores(scores, index)
+        advanced = []
+        for row, token in zip(result.rows.tolist(), result.token_ids.tolist(), strict=True):
+            completion = completions[row]
+            if completion.output.finish_reason:
+                continue
+            completion.add_token(token)
+            advanced.append(completion)
+            if completion.output.finish_reason:
+                self._scheduler.finish(completion.request)
+                self.cached_tokens += completion.request.cached_tokens or 0
+        self.generated_tokens += len(advanced)
+        return advanced
+
+    def _new_scheduler(self) -> Scheduler:
+        blueprint = self.runner.blueprint
+        return Scheduler(blueprint.limits, self.capacity.num_blocks, blueprint.groups, self._prefix_caching)

@@ -1,0 +1,153 @@
+"""The embedded engine's public face."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from graphs import Bucket, Plan
+from hpu_runtime.core.errors import InputError, PromptError
+from hpu_runtime.core.outputs import CompletionOutput, RequestOutput, Stats
+from hpu_runtime.core.progress import progress_bar
+from hpu_runtime.core.sampling_params import GenerationDefaults, SamplingParams
+from hpu_runtime.core.settings import Settings
+from hpu_runtime.engine.completion import Completion
+from hpu_runtime.engine.engine import Engine
+from hpu_runtime.engine.prompts import Prompt, PromptReader
+from hpu_runtime.engine.scheduler import Request
+from hpu_runtime.loading.checkpoint import Checkpoint
+from hpu_runtime.loading.tokenizer import Tokenizer
+from hpu_runtime.models.families import read_model_config
+from hpu_runtime.platforms import open_platform
+from hpu_runtime.runner.startup import start_runner
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A model, loaded and warmed up. It runs one call at a time.
+
+    `model` is a folder or a hub id. The other keywords are the fields of `Settings`.
+    """
+
+    def __init__(self, model: str | Path, *, use_tqdm_on_load: bool = False, **settings: Any) -> None:
+        known = [field.name for field in fields(Settings)]
+        if unknown := settings.keys() - known:
+            raise InputError(f"{', '.join(sorted(unknown))}: no such setting; use any of {', '.join(known)}")
+        options = Settings(**settings)
+        platform = open_platform(options.device)
+        checkpoint = Checkpoint(model, options.revision)
+        config = read_model_config(checkpoint.config)
+        self._tokenizer = None if options.skip_tokenizer_init else Tokenizer.find(checkpoint.folder)
+        tokenizer_end = self._tokenizer.end_token_id if self._tokenizer else None
+        self._defaults = GenerationDefaults.read(checkpoint.generation_config, checkpoint.config, tokenizer_end)
+        self._engine = Engine(*start_runner(checkpoint, config, options, platform, use_tqdm_on_load), options)
+        self._reader = PromptReader(self._tokenizer, config.vocab_size, self._engine.capacity.max_model_len)
+        self._seeds = random.Random(int(options.seed))
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        """One result a prompt, in order. Bad input raises `InputError` before any prompt runs."""
+        results, completions = self._prepare(prompts, sampling_params, streaming=False)
+        with progress_bar(use_tqdm) as bar:
+            task = bar.add_task("Generating", total=len(results))
+            for _ in self._run(completions, partial=False):
+                bar.advance(task)
+        return results
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """`generate` for one conversation or a list of them, through the checkpoint's chat template."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations = messages if several else [messages]
+        prompts = [{"messages": each, "chat_template_kwargs": chat_template_kwargs} for each in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, partial: bool = True
+    ) -> Iterator[RequestOutput]:
+        """Yield a prompt's result, one object that grows, whenever it gains tokens; or only once it has finished."""
+        return self._run(self._prepare(prompts, sampling_params, streaming=partial)[1], partial)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if there is none."""
+        return self._tokenizer.transformers if self._tokenizer else None
+
+    @property
+    def plan(self) -> Plan:
+        return self._engine.runner.blueprint.plan
+
+    def stats(self) -> Stats:
+        engine, runner = self._engine, self._engine.runner
+        kernels = runner.blueprint.kernels
+        bodies = sum(isinstance(key, Bucket) for key in runner.graphs.built)
+        return Stats(
+            device=runner.platform.describe(),
+            dtype=str(kernels.dtype).removeprefix("torch."),
+            kernels={operation: choice.implementation for operation, choice in kernels.choices.items()},
+            max_model_len=engine.capacity.max_model_len,
+            num_blocks=engine.capacity.num_blocks,
+            graphs=bodies,
+            small_graphs=len(runner.graphs.built) - bodies,
+            graphs_built_after_warmup=runner.graphs.built_after_warmup,
+            passes={str(bucket): runner.passes[bucket] for bucket in self.plan.buckets},
+            computed_tokens=runner.computed_tokens,
+            padding_tokens=runner.padding_tokens,
+            cached_tokens=engine.cached_tokens,
+            generated_tokens=engine.generated_tokens,
+            preemptions=engine.preemptions,
+        )
+
+    def _prepare(
+        self, prompts: Prompt | Iterable[Prompt], params: Params, streaming: bool
+    ) -> tuple[list[RequestOutput], list[Completion]]:
+        listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
+        params = self._defaults.unspecified if params is None else params
+        each_params = params if isinstance(params, Sequence) else [params] * len(listed)
+        if len(each_params) != len(listed):
+            raise InputError(f"{len(listed)} prompts have {len(each_params)} sampling_params; give one, or one each")
+        results = []
+        for index, (prompt, own) in enumerate(zip(listed, each_params, strict=True)):
+            try:
+                self._reader.check(own)
+                results.append(
+                    RequestOutput(index, *self._reader.read(prompt), list(map(CompletionOutput, range(own.n))))
+                )
+            except InputError as error:
+                raise PromptError(index, str(error)) from error
+        pairs = zip(results, each_params, strict=True)
+        return results, [each for result, own in pairs for each in self._completions(result, own, streaming)]
+
+    def _completions(self, result: RequestOutput, params: SamplingParams, streaming: bool) -> Iterator[Completion]:
+        length, limit = len(result.prompt_token_ids), self._reader.max_model_len
+        max_length = min(length + (params.max_tokens or limit), limit)
+        seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
+        if params.prompt_logprobs is not None:
+            result.prompt_logprobs = [None] * length
+        params = self._defaults.resolve(params)
+        for index in range(params.n):
+            scores = params.prompt_logprobs if index == 0 else None
+            request = Request(
+                list(result.prompt_token_ids),
+                length,
+                max_length,
+                replace(params, seed=(seed + index) % 2**64, prompt_logprobs=scores),
+            )
+            yield Completion(request, result, index, self._tokenizer, self._defaults.end_token_ids, streaming)
+
+    def _run(self, completions: Sequence[Completion], partial: bool) -> Iterator[RequestOutput]:
+        for advanced in self._engine.run(completions):
+            changed = {}
+            for completion in advanced:
+                if partial or (completion.output.finish_reason and completion.result.finished):
+                    changed[completion.result.index] = completion.result
+            yield from changed.values()

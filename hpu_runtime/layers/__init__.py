@@ -1,0 +1,1 @@
+"""The dense parts of a model: linear, norm, rotary and activation."""

@@ -1,0 +1,79 @@
+"""What a layer is built with, and what the loader and the runner ask of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from graphs import Bucket
+from graphs.bucket import Ints
+from hpu_runtime.core.step import Batch
+from hpu_runtime.platforms.kernels import Kernels
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    kernels: Kernels
+    block_size: int
+    max_model_len: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.kernels.dtype
+
+    def weight(self, *shape: int) -> nn.Parameter:
+        """A parameter with no memory yet, so that a model can be checked and sized before it is loaded."""
+        return nn.Parameter(torch.empty(shape, dtype=self.dtype, device="meta"), requires_grad=False)
+
+
+class Loadable(nn.Module):
+    """A layer that fills its own tensors."""
+
+    def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
+        """Each checkpoint tensor that this layer takes, and the part of a parameter that receives it."""
+        return iter(())
+
+    def finish_loading(self) -> None:
+        """Compute or rearrange whatever the checkpoint does not hold as it is used."""
+
+
+class MetadataBuilder(ABC):
+    """Describes a pass to all the layers of one cache group."""
+
+    @property
+    @abstractmethod
+    def block_span(self) -> int | None:
+        """The most blocks of a bucket that a request takes up: None for all that it has, 0 if shapes ignore them."""
+
+    @abstractmethod
+    def host_arrays(self, batch: Batch, bucket: Bucket) -> dict[str, Ints]:
+        """On the host, once a pass: flat arrays whose sizes depend on the bucket alone."""
+
+    def ragged_sizes(self, bucket: Bucket, longest_request_blocks: int) -> dict[str, int]:
+        """The capacity of each array that is left unpadded, because nothing reads past its end."""
+        return {}
+
+    @abstractmethod
+    def metadata(self, tensors: Mapping[str, Tensor], positions: Tensor, bucket: Bucket) -> object:
+        """In the graph's prologue: what the layers receive, made from those arrays as int32 tensors."""
+
+
+class CachingLayer(nn.Module, ABC):
+    """A layer that keeps paged state between passes, in tensors of its own."""
+
+    group: str
+    block_bytes: int
+
+    @abstractmethod
+    def builder(self) -> MetadataBuilder: ...
+
+    @abstractmethod
+    def allocate(self, num_blocks: int) -> None:
+        """Replace the cache with a zeroed one. The count includes the spare block."""
+
+    @property
+    @abstractmethod
+    def caches(self) -> tuple[Tensor, ...]:
+        """Tensors whose first axis is the slots of all blocks."""

@@ -1,0 +1,49 @@
+"""RMS normalisation, alone or fused with the residual sum that precedes it."""
+
+from collections.abc import Iterator
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from hpu_runtime.layers.context import BuildContext, Loadable
+from hpu_runtime.platforms.kernels import Implementation, Operation, triton_objection
+
+
+class StaticNorm:
+    @staticmethod
+    def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, eps)
+
+    @classmethod
+    def add_norm(cls, x: Tensor, residual: Tensor, scale: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        total = residual + (x if scale == 1 else x * scale)
+        return cls.norm(total, weight, eps), total
+
+
+NORM: Operation[type[StaticNorm]] = Operation(
+    "norm",
+    {
+        "triton": Implementation("hpu_runtime.layers.triton_layers:TritonNorm", triton_objection),
+        "static": Implementation(f"{__name__}:StaticNorm"),
+    },
+)
+
+
+class RMSNorm(Loadable):
+    def __init__(self, context: BuildContext, name: str, size: int, eps: float) -> None:
+        super().__init__()
+        self._name = name
+        self._eps = eps
+        self._kernel = context.kernels.choose(NORM)
+        self.weight = context.weight(size)
+
+    def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
+        yield f"{self._name}.weight", self.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`x` is [tokens, size] or [tokens, heads, size]."""
+        return self._kernel.norm(x, self.weight, self._eps)
+
+    def of_sum(self, x: Tensor, residual: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The norm of `residual + scale * x`, and that sum."""
+        return self._kernel.add_norm(x, residual, scale, self.weight, self._eps)

@@ -1,0 +1,70 @@
+"""Rotary positions."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hpu_runtime.core.rope_config import RopeConfig
+from hpu_runtime.layers.context import BuildContext, Loadable
+from hpu_runtime.platforms.kernels import Implementation, Operation, triton_objection
+
+
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn [tokens, heads, size] by halves. `cos` and `sin` are [tokens, 1, size], each half alike."""
+
+    def turn(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, dim=-1)
+        return x * cos + torch.cat((-high, low), dim=-1) * sin
+
+    return turn(query), turn(key)
+
+
+ROTARY: Operation[Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = Operation(
+    "rotary",
+    {
+        "triton": Implementation("hpu_runtime.layers.triton_layers:rotate", triton_objection),
+        "static": Implementation(f"{__name__}:rotate"),
+    },
+)
+
+
+def frequencies(rope: RopeConfig, size: int) -> Tensor:
+    """Radians a position for each pair of dimensions, in float32 as the models were trained."""
+    base = 1.0 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    if rope.kind == "llama3":
+        turns = rope.trained_positions * base / (2 * math.pi)
+        stretch = (rope.fast_turns - turns) / max(rope.fast_turns - rope.slow_turns, 1e-6)
+    elif rope.kind == "yarn":
+        first, last = (
+            size / 2 * math.log(rope.trained_positions / (2 * math.pi * turns), rope.theta)
+            for turns in (rope.fast_turns, rope.slow_turns)
+        )
+        if rope.whole_dimensions:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, size - 1)
+        stretch = (torch.arange(size // 2) - first) / (last - first or 1e-3)
+    else:
+        return base / rope.factor
+    return torch.lerp(base, base / rope.factor, stretch.clamp(0, 1))
+
+
+class RotaryTable(Loadable):
+    """Cosines and sines of every position. Made on the host, as devices differ in their precision at large angles."""
+
+    table: Tensor
+
+    def __init__(self, context: BuildContext, rope: RopeConfig, size: int) -> None:
+        super().__init__()
+        self._rope = rope
+        self._size = size
+        self.register_buffer("table", context.weight(context.max_model_len, 2, size // 2).data, persistent=False)
+
+    def finish_loading(self) -> None:
+        angles = torch.outer(torch.arange(len(self.table), dtype=torch.float32), frequencies(self._rope, self._size))
+        self.table.copy_((torch.stack((angles.cos(), angles.sin()), dim=1) * self._rope.amplitude).to(self.table.dtype))
+
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = self.table.index_select(0, positions).chunk(2, dim=1)
+        return torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)

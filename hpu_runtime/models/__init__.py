@@ -1,0 +1,1 @@
+"""Model families. They know nothing of devices or padding."""

@@ -1,0 +1,65 @@
+"""How each family's config.json describes the shared decoder. Nothing here imports torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.core.model_config import ModelConfig, read_windows
+
+
+def _llama(file: JsonFile) -> ModelConfig:
+    bias = file.flag("attention_bias")
+    config = ModelConfig.read(file, default_positions=2048)
+    return replace(config, qkv_bias=bias, output_bias=bias, mlp_bias=file.flag("mlp_bias"))
+
+
+def _granite(file: JsonFile) -> ModelConfig:
+    return replace(
+        _llama(file),
+        attention_scale=file.number("attention_multiplier", 1.0),
+        embedding_scale=file.number("embedding_multiplier", 1.0),
+        residual_scale=file.number("residual_multiplier", 1.0),
+        logits_divisor=file.number("logits_scaling", 1.0),
+    )
+
+
+def _mistral(file: JsonFile) -> ModelConfig:
+    config = ModelConfig.read(file, default_positions=131_072)
+    return replace(config, windows=read_windows(file, len(config.windows)))
+
+
+def _qwen(file: JsonFile, default_head_dim: int | None) -> ModelConfig:
+    config = ModelConfig.read(file, default_positions=32_768, default_head_dim=default_head_dim)
+    if not file.flag("use_sliding_window"):
+        return config
+    return replace(config, windows=read_windows(file, len(config.windows), file.integer("max_window_layers", 28, 0)))
+
+
+def _qwen2(file: JsonFile) -> ModelConfig:
+    return replace(_qwen(file, None), qkv_bias=True)
+
+
+def _qwen3(file: JsonFile) -> ModelConfig:
+    bias = file.flag("attention_bias")
+    return replace(_qwen(file, 128), qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+_FAMILIES: Mapping[str, Callable[[JsonFile], ModelConfig]] = {
+    "GraniteForCausalLM": _granite,
+    "LlamaForCausalLM": _llama,
+    "MinistralForCausalLM": _mistral,
+    "MistralForCausalLM": _mistral,
+    "Qwen2ForCausalLM": _qwen2,
+    "Qwen3ForCausalLM": _qwen3,
+}
+
+
+def read_model_config(file: JsonFile) -> ModelConfig:
+    # A config that was saved without its model names only the model type.
+    names = file.items("architectures") or [f"{str(file.values.get('model_type')).capitalize()}ForCausalLM"]
+    for name, read in _FAMILIES.items():
+        if name in names:
+            return read(file)
+    found = file.items("architectures") or file.items("model_type") or "none"
+    raise InputError(f"the architecture in {file.name}, {found}, is not supported; use one of: {', '.join(_FAMILIES)}")

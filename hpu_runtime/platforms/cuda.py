@@ -1,0 +1,113 @@
+"""NVIDIA GPUs, with CUDA graphs that share one memory pool."""
+
+import gc
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.platforms.interface import Graph, Platform, Traits
+
+_DRIVER_BYTES_A_GRAPH = 4 * 2**20
+_LIBRARY_BYTES = 256 * 2**20  # kernels and workspaces that cuBLAS and cuDNN load on first use
+
+
+class CudaPlatform(Platform):
+    name = "cuda"
+    traits = Traits(
+        max_num_seqs=256,
+        max_num_batched_tokens=8192,
+        runs_ahead=True,
+        mixed_passes=True,
+        flops=6.5e14,
+        bytes_per_second=2.8e12,
+        launch_seconds=2e-5,
+    )
+
+    def __init__(self) -> None:
+        if not self.is_present():
+            cause = "no GPU is visible" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
+            raise InputError(
+                f"device is 'cuda', but {cause}; check the driver and the torch build, or use device='cpu'"
+            )
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self._pool = torch.cuda.graph_pool_handle()
+        self._capture_stream = torch.cuda.Stream(self.device)
+        gc.collect()
+        self._free_at_start = self._memory()[0]
+
+    @staticmethod
+    def is_present() -> bool:
+        return torch.cuda.is_available()
+
+    def describe(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
+    def auto_dtype(self, checkpoint_dtype: str | None) -> torch.dtype:
+        if checkpoint_dtype == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.float16
+        return torch.bfloat16
+
+    def room(self, utilization: float) -> int:
+        free, total = self._memory()
+        return min(free, int(total * utilization) - (self._free_at_start - free))
+
+    def _memory(self) -> tuple[int, int]:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)
+
+    def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
+        peak = 0
+        for graph in largest:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_reserved(self.device)
+            graph()
+            peak = max(peak, torch.cuda.max_memory_reserved(self.device) - before)
+        # Once for the graphs' pool, and once for the trial run that precedes each capture.
+        return 2 * peak + count * _DRIVER_BYTES_A_GRAPH + _LIBRARY_BYTES
+
+    def capture(self, graph: Graph) -> Graph:
+        recording = torch.cuda.CUDAGraph()
+        self._capture_stream.wait_stream(torch.cuda.current_stream())
+        collecting = gc.isenabled()
+        # Collecting another engine's graph in the middle of a capture would abort it.
+        gc.disable()
+        try:
+            with torch.cuda.stream(self._capture_stream):
+                graph()  # compiles kernels and creates library handles, which a capture cannot
+                torch.cuda.empty_cache()
+                recording.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    graph()
+                finally:
+                    recording.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        torch.cuda.current_stream().wait_stream(self._capture_stream)
+        recording.replay()  # the first launch uploads the graph
+        return recording.replay
+
+    def upload(self, source: np.ndarray, target: Tensor, used: int | None = None) -> None:
+        # torch's pinned allocator rotates the staging buffers: it reuses one only after its copy has run.
+        target[:used].copy_(torch.from_numpy(source[:used]).pin_memory(), non_blocking=True)
+
+    def download(self, source: Tensor) -> Callable[[], np.ndarray]:
+        staging = source.to("cpu", non_blocking=True)
+        done = torch.cuda.Event()
+        done.record()
+
+        def wait() -> np.ndarray:
+            done.synchronize()
+            return staging.numpy()
+
+        return wait
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def matmul_float32(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.bmm(left, right) if left.dtype == torch.float32 else torch.bmm(left, right, torch.float32)

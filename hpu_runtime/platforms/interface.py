@@ -1,0 +1,83 @@
+"""What the runtime asks of a device.
+
+A graph is a function of no arguments that reads and writes tensors allocated beforehand. It is made of
+regions: functions of tensors alone. A platform either compiles the regions, or records the whole graph.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Graph = Callable[[], None]
+Region = TypeVar("Region", bound=Callable[..., object])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """A platform's defaults, and nominal rates for the cost model."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    runs_ahead: bool  # calls return before the device has run them, so the host can prepare the next step
+    mixed_passes: bool
+    flops: float
+    bytes_per_second: float
+    launch_seconds: float  # of one layer
+
+
+class Platform(ABC):
+    name: ClassVar[str]
+    traits: ClassVar[Traits]
+    device: torch.device
+
+    @staticmethod
+    @abstractmethod
+    def is_present() -> bool: ...
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def auto_dtype(self, checkpoint_dtype: str | None) -> torch.dtype: ...
+
+    @abstractmethod
+    def room(self, utilization: float) -> int:
+        """Bytes that this engine may still allocate."""
+
+    def cache_budget(self, room: int, one_request: int) -> int:
+        """How much of the `room` that is left a cache takes by default."""
+        return room
+
+    @abstractmethod
+    def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
+        """Bytes to keep free for building and running `count` graphs, judged by the `largest` of them."""
+
+    def compile(self, region: Region) -> Region:
+        return region
+
+    def capture(self, graph: Graph) -> Graph:
+        """Build `graph` and return its replay. Building may run it, so its inputs must hold padding."""
+        return graph
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
+
+    @abstractmethod
+    def upload(self, source: np.ndarray, target: Tensor, used: int | None = None) -> None:
+        """Queue a copy; the caller leaves `source` alone afterwards. Only its first `used` elements matter."""
+
+    @abstractmethod
+    def download(self, source: Tensor) -> Callable[[], np.ndarray]:
+        """Queue a copy of what `source` holds at this point of the queue. The result waits for it."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    def matmul_float32(self, left: Tensor, right: Tensor) -> Tensor:
+        """A batched product that is not rounded to the operands' dtype."""
+        return torch.bmm(left.float(), right.float())

@@ -1,0 +1,121 @@
+"""The model's body, from token ids to hidden states, as one graph a bucket."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphs import Bucket, Limits
+from graphs.bucket import Ints
+from hpu_runtime.core.arrays import ramps
+from hpu_runtime.core.cache_spec import SPARE
+from hpu_runtime.core.step import Batch
+from hpu_runtime.layers.context import MetadataBuilder
+from hpu_runtime.models.decoder import Decoder, PassContext, Stream
+from hpu_runtime.platforms.interface import Graph, Platform
+from hpu_runtime.runner.input_buffer import InputBuffer, split
+from hpu_runtime.runner.tables import DeviceTables, HostTables
+
+_BLOCKS_A_REGION = 4
+_NOTHING = np.zeros(0, np.int64)
+
+
+def token_places(batch: Batch, bucket: Bucket) -> Ints:
+    """Where each request's tokens begin in the pass."""
+    places = batch.counts.cumsum() - batch.counts
+    places[batch.num_prompts :] = bucket.prompt_tokens + np.arange(len(places) - batch.num_prompts)
+    return places
+
+
+class Body:
+    def __init__(
+        self,
+        model: Decoder,
+        builders: Mapping[str, MetadataBuilder],
+        platform: Platform,
+        limits: Limits,
+        host: HostTables,
+        device: DeviceTables,
+    ) -> None:
+        self._model = model
+        self._builders = builders
+        self._platform = platform
+        self._longest_request_blocks = -(-limits.max_model_len // limits.block_size)
+        self._host = host
+        self._device = device
+        self._inputs: dict[Bucket, InputBuffer] = {}
+        blocks = tuple(model.blocks)
+        self._runs = [blocks[start : start + _BLOCKS_A_REGION] for start in range(0, len(blocks), _BLOCKS_A_REGION)]
+        self._regions = platform.compile(_prologue), platform.compile(_run_blocks), platform.compile(_epilogue)
+
+    def graph(self, bucket: Bucket) -> Graph:
+        """The bucket's graph, with padding in its inputs."""
+        arrays = self._arrays(Batch(_NOTHING, _NOTHING, _NOTHING, 0, self._host.blocks), bucket)
+        ragged_sizes = {
+            f"{group}/{name}": size
+            for group, builder in self._builders.items()
+            for name, size in builder.ragged_sizes(bucket, self._longest_request_blocks).items()
+        }
+        inputs = self._inputs[bucket] = InputBuffer(self._platform, arrays, ragged_sizes)
+        model, builders, tables, runs = self._model, self._builders, self._device, self._runs
+        prologue, run_blocks, epilogue = self._regions
+
+        def graph() -> None:
+            stream, context, rows = prologue(model, builders, bucket, inputs.tensor, inputs.spans, tables.last_token)
+            for run in runs:
+                stream = run_blocks(run, stream, context)
+            epilogue(model, stream, rows, tables.hidden)
+
+        return graph
+
+    def upload(self, batch: Batch, bucket: Bucket) -> None:
+        self._inputs[bucket].upload(self._arrays(batch, bucket))
+
+    def _arrays(self, batch: Batch, bucket: Bucket) -> dict[str, Ints]:
+        token_ids, token_rows, positions = np.zeros((3, bucket.tokens), np.int32)
+        hidden_rows = self._device.first_scratch_row + np.arange(bucket.tokens)
+        places, known = token_places(batch, bucket), self._host.known_tokens[batch.rows]
+        positions[ramps(places, batch.counts)] = ramps(batch.starts, batch.counts)
+        for index in np.flatnonzero(batch.starts < known):
+            piece = self._host.token_ids[int(batch.rows[index])][batch.starts[index] :][: batch.counts[index]]
+            token_ids[places[index] : places[index] + len(piece)] = piece
+        lasts, ends = places + batch.counts - 1, batch.starts + batch.counts
+        token_rows[lasts] = np.where(ends > known, batch.rows, SPARE)
+        hidden_rows[lasts] = np.where(ends >= known, batch.rows, hidden_rows[lasts])
+        arrays: dict[str, Ints] = {
+            "tokens/ids": token_ids,
+            "tokens/rows": token_rows,
+            "tokens/positions": positions,
+            "tokens/hidden_rows": hidden_rows,
+        }
+        for group, builder in self._builders.items():
+            arrays |= {f"{group}/{name}": array for name, array in builder.host_arrays(batch, bucket).items()}
+        return arrays
+
+
+def _prologue(
+    model: Decoder,
+    builders: Mapping[str, MetadataBuilder],
+    bucket: Bucket,
+    inputs: Tensor,
+    spans: Mapping[str, tuple[int, int]],
+    last_token: Tensor,
+) -> tuple[Stream, PassContext, Tensor]:
+    tokens = split(inputs, spans, "tokens/")
+    token_ids = torch.where(tokens["rows"] == SPARE, tokens["ids"], last_token.index_select(0, tokens["rows"]))
+    metadata = {
+        group: builder.metadata(split(inputs, spans, f"{group}/"), tokens["positions"], bucket)
+        for group, builder in builders.items()
+    }
+    return *model.prologue(token_ids, tokens["positions"], metadata), tokens["hidden_rows"].long()
+
+
+def _run_blocks(blocks: Sequence[nn.Module], stream: Stream, context: PassContext) -> Stream:
+    for block in blocks:
+        stream = block(stream, context)
+    return stream
+
+
+def _epilogue(model: Decoder, stream: Stream, rows: Tensor, hidden: Tensor) -> None:
+    hidden.index_copy_(0, rows, model.epilogue(stream))

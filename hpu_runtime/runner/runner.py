@@ -1,0 +1,152 @@
+"""Runs steps. It owns no allocation policy: a scheduler tells it every row and block."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from graphs import Bucket, Coverer, GraphSet
+from graphs.bucket import Floats, Ints
+from hpu_runtime.core.step import Batch, Scores, Step, StepResult
+from hpu_runtime.platforms.interface import Graph, Platform
+from hpu_runtime.runner.block_copies import BlockCopier
+from hpu_runtime.runner.blueprint import Blueprint
+from hpu_runtime.runner.body import Body, token_places
+from hpu_runtime.runner.head import HISTORY, Head
+from hpu_runtime.runner.tables import DeviceTables, HostTables
+from hpu_runtime.sampling.inputs import Field, needs_history
+
+
+class Runner:
+    def __init__(self, blueprint: Blueprint, capture: bool) -> None:
+        """`blueprint.model` is loaded. Its caches are allocated afterwards, and before any graph is built."""
+        self.blueprint = blueprint
+        self.platform = platform = blueprint.kernels.platform
+        model, limits, plan = blueprint.model, blueprint.limits, blueprint.plan
+        self._coverer = Coverer(plan, limits, blueprint.cost)
+        self._host = HostTables(limits, blueprint.groups, model.config.vocab_size)
+        pass_tokens = max(bucket.tokens for bucket in plan.buckets)
+        self._device = DeviceTables(
+            platform, model.config, blueprint.kernels.dtype, limits.max_num_seqs + 1, pass_tokens
+        )
+        self._body = Body(model, blueprint.builders, platform, limits, self._host, self._device)
+        self._head = Head(model, blueprint.kernels, self._host.sampling, self._device)
+        self._copiers = {
+            name: BlockCopier(layers, platform, limits.block_size) for name, layers in blueprint.groups.items()
+        }
+        # Largest first, so that later graphs fit into the memory that earlier ones took.
+        buckets = sorted(plan.buckets, key=blueprint.cost.bucket, reverse=True)
+        self.uncaptured: dict[Hashable, Callable[[], Graph]] = {
+            **{bucket: partial(self._body.graph, bucket) for bucket in buckets},
+            **self._head.graphs(),
+            **{f"copy {group}": copier.graph for group, copier in self._copiers.items()},
+        }
+        self.graphs = GraphSet({key: partial(_build, platform, make, capture) for key, make in self.uncaptured.items()})
+        self.passes: Counter[Bucket] = Counter()
+        self.computed_tokens = self.padding_tokens = 0
+
+    @torch.no_grad()
+    def execute(self, step: Step) -> Callable[[], StepResult]:
+        """Queue the step on the device. Calling the result waits for it."""
+        self._update(step)
+        scores = []
+        for bucket, batch in self._cover(step):
+            graph = self.graphs[bucket]
+            self._body.upload(batch, bucket)
+            graph()
+            scores += self._score_prompts(batch, bucket)
+            self.passes[bucket] += 1
+            real_tokens = int(batch.counts.sum())
+            self.computed_tokens += real_tokens
+            self.padding_tokens += bucket.tokens - real_tokens
+        ends = step.starts + step.counts
+        sampling = ends >= self._host.known_tokens[step.rows]
+        rows, positions = step.rows[sampling], ends[sampling]
+        tokens = [self._sample(rows[part], positions[part], size, scores) for part, size in self._slices(len(rows))]
+
+        def result() -> StepResult:
+            # Only the last slice is padded.
+            token_ids = np.concatenate([rows[:0], *(wait() for wait in tokens)])[: len(rows)]
+            return StepResult(rows, token_ids, [wait() for wait in scores])
+
+        return result
+
+    def _update(self, step: Step) -> None:
+        self._host.apply(step)
+        for request in step.added:
+            if needs_history(request.params):
+                graph = self.graphs[HISTORY]
+                self._head.upload_history(request)
+                graph()
+        for group, pairs in step.block_copies.items():
+            graph = self.graphs[f"copy {group}"]
+            for start in range(0, len(pairs), BlockCopier.PAIRS):
+                self._copiers[group].upload(pairs[start : start + BlockCopier.PAIRS])
+                graph()
+
+    def _cover(self, step: Step) -> Iterator[tuple[Bucket, Batch]]:
+        decoding = step.counts == 1
+        if step.added:
+            # Decode rows run first, so one that may read what this step writes stays among the prompts.
+            decoding &= ~np.isin(step.rows, [request.row for request in step.added]) | (step.starts == 0)
+        prompts, decodes = np.flatnonzero(~decoding), np.flatnonzero(decoding)
+        for part in self._coverer.cover(step.counts[prompts], step.starts[prompts], step.starts[decodes] + 1):
+            members = np.concatenate((prompts[part.chunks], decodes[part.rows]))
+            starts, counts = step.starts[members], step.counts[members]
+            starts[: len(part.chunks)] += part.offsets
+            counts[: len(part.chunks)] = part.lengths
+            yield part.bucket, Batch(step.rows[members], starts, counts, len(part.chunks), self._host.blocks)
+
+    def _slices(self, count: int) -> Iterator[tuple[slice, int]]:
+        sizes = self._head.sizes
+        for start in range(0, count, sizes[-1]):
+            yield slice(start, start + sizes[-1]), sizes[bisect_left(sizes, min(count - start, sizes[-1]))]
+
+    def _sample(
+        self, rows: Ints, positions: Ints, size: int, scores: list[Callable[[], Scores]]
+    ) -> Callable[[], np.ndarray]:
+        options = self._host.sampling
+        scored = options.wants_logprobs[rows].any()
+        sampler = "greedy" if options.plain_greedy[rows].all() else "general"
+        self._run_head(options.inputs(rows, positions, size), "logits", sampler, *(["logprobs"] if scored else []))
+        if scored:
+            scores.append(self._download_scores(rows, positions, size))
+        return self.platform.download(self._head.buffers[size].tokens)
+
+    def _score_prompts(self, batch: Batch, bucket: Bucket) -> Iterator[Callable[[], Scores]]:
+        """Score each prompt token that follows one of this pass, before the next pass overwrites the hidden states."""
+        for index in np.flatnonzero(self._host.scores_prompt[batch.rows]):
+            row, first = int(batch.rows[index]), batch.starts[index] + 1
+            targets = self._host.token_ids[row][first:][: batch.counts[index]]
+            for part, size in self._slices(len(targets)):
+                offsets = np.arange(len(targets))[part]
+                inputs = self._host.sampling.filler(size)
+                first_hidden_row = self._device.first_scratch_row + token_places(batch, bucket)[index]
+                inputs[[Field.HIDDEN_ROW, Field.TARGET], : len(offsets)] = first_hidden_row + offsets, targets[part]
+                self._run_head(inputs, "logits", "logprobs")
+                yield self._download_scores(np.full(len(offsets), row), first + offsets, size)
+
+    def _run_head(self, inputs: Floats, *families: str) -> None:
+        # Fetch before uploading: a graph that warm-up skipped is built now, on padding.
+        graphs = [self.graphs[f"{family} {inputs.shape[1]}"] for family in families]
+        self._head.upload(inputs)
+        for graph in graphs:
+            graph()
+
+    def _download_scores(self, rows: Ints, positions: Ints, size: int) -> Callable[[], Scores]:
+        wait = self.platform.download(self._head.buffers[size].scores)
+
+        def scores() -> Scores:
+            table = wait()[: len(rows)]
+            token_ids, logprobs = np.hsplit(table[:, 1:], 2)
+            return Scores(rows, positions, token_ids.astype(np.int64), logprobs, table[:, 0].astype(np.int64))
+
+        return scores
+
+
+@torch.no_grad()
+def _build(platform: Platform, make: Callable[[], Graph], capture: bool) -> Graph:
+    return platform.capture(make()) if capture else make()

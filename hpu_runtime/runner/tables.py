@@ -1,0 +1,49 @@
+"""What the runner knows of each request. Both tables are indexed by the request's row."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from graphs import Limits
+from graphs.bucket import Ints
+from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.core.step import Step
+from hpu_runtime.platforms.interface import Platform
+from hpu_runtime.sampling.inputs import SamplingTable
+
+
+class DeviceTables:
+    """Graphs talk through these, since a replay overwrites its own outputs and the next bucket may differ."""
+
+    def __init__(
+        self, platform: Platform, config: ModelConfig, dtype: torch.dtype, rows: int, pass_tokens: int
+    ) -> None:
+        self.first_scratch_row = rows
+        # Each request's last hidden state, then the other hidden states of the latest pass.
+        self.hidden = platform.zeros((rows + pass_tokens, config.hidden_size), dtype)
+        self.last_token = platform.zeros((rows,), torch.int32)
+        self.history = platform.zeros((rows * config.vocab_size,), torch.int32)
+        self.bias = platform.zeros((rows, config.vocab_size), torch.float32)
+
+
+class HostTables:
+    def __init__(self, limits: Limits, groups: Iterable[str], vocab_size: int) -> None:
+        rows, blocks = limits.max_num_seqs + 1, -(-limits.max_model_len // limits.block_size)
+        self.token_ids: dict[int, Ints] = {}
+        self.known_tokens = np.zeros(rows, np.int64)
+        self.scores_prompt = np.zeros(rows, bool)
+        self.blocks = {group: np.zeros((rows, blocks), np.int32) for group in groups}
+        self.sampling = SamplingTable(rows, vocab_size)
+
+    def apply(self, step: Step) -> None:
+        for row in step.finished:
+            self.token_ids.pop(row, None)
+        for request in step.added:
+            self.token_ids[request.row] = request.token_ids
+            self.known_tokens[request.row] = len(request.token_ids)
+            unscored = len(request.token_ids) == request.prompt_length
+            self.scores_prompt[request.row] = unscored and request.params.prompt_logprobs is not None
+            self.sampling.add(request)
+        for group, new in step.new_blocks.items():
+            self.blocks[group][new.rows, new.indices] = new.ids

@@ -1,0 +1,72 @@
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="the platform that the tests run on")
+
+
+def pytest_configure(config):
+    device = config.getoption("device")
+    if device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+
+    from hpu_runtime import InputError
+    from hpu_runtime.platforms import open_platform
+
+    try:
+        open_platform(device)
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from error
+
+    import torch
+
+    # The models are tiny, and several workers may share the cores.
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("device")
+
+
+@pytest.fixture
+def platform(device):
+    from hpu_runtime.platforms import open_platform
+
+    return open_platform(device)
+
+
+@pytest.fixture(params=["static", "triton"])
+def kernels(request):
+    if request.param == "triton":
+        pytest.importorskip("triton", reason="Triton is published for Linux only")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    from tests.support.checkpoints import Checkpoints
+
+    return Checkpoints(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def start(device):
+    """Starts an engine on a checkpoint, with limits that small requests can reach."""
+    from hpu_runtime import LLM
+
+    defaults = {
+        "device": device,
+        "dtype": "float32",
+        "kernels": "static",
+        "block_size": 16,
+        "max_model_len": 128,
+        "max_num_seqs": 5,
+        "max_num_batched_tokens": 48,
+        "max_graphs": 6,
+        "num_gpu_blocks_override": 40,
+        "async_scheduling": True,
+    }
+    return lambda checkpoint, **settings: LLM(getattr(checkpoint, "folder", checkpoint), **defaults | settings)

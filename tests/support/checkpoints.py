@@ -1,0 +1,146 @@
+"""Small random checkpoints, and transformers as their oracle."""
+
+import copy
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB = 259  # the bytes and three special tokens
+END = 257
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+FAMILIES = {
+    "llama": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_LLAMA3}, "mlp_bias": True}),
+    "qwen2": (
+        "Qwen2",
+        {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1, "tie_word_embeddings": True},
+    ),
+    "qwen3": (
+        "Qwen3",
+        {
+            "head_dim": 24,
+            "attention_bias": True,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 128,
+            },
+        },
+    ),
+    "mistral": ("Mistral", {"sliding_window": 21}),
+    "granite": (
+        "Granite",
+        {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 2.0},
+    ),
+}
+_CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    model: torch.nn.Module
+
+    def logits(self, token_ids, dtype=torch.float32):
+        """[tokens, vocabulary] from one uncached pass of transformers."""
+        model = self.model if dtype == torch.float32 else self._load(dtype)
+        with torch.no_grad():
+            return model(torch.tensor([token_ids]), use_cache=False).logits[0].double()
+
+    def logprobs(self, token_ids, dtype=torch.float32):
+        return self.logits(token_ids, dtype).log_softmax(-1).numpy()
+
+    def copy(self, folder, **config):
+        """A copy to damage or edit. A config value of ... removes the key."""
+        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+        values = json.loads((folder / "config.json").read_text()) | config
+        (folder / "config.json").write_text(json.dumps({k: v for k, v in values.items() if v is not ...}))
+        return folder
+
+    def _load(self, dtype):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=dtype, attn_implementation="eager")
+
+
+class Checkpoints:
+    def __init__(self, tmp_path_factory):
+        self._tmp = tmp_path_factory
+        self._made = {}
+
+    def get(self, family="llama", tokenizer=False, **overrides):
+        key = json.dumps([family, tokenizer, overrides])
+        if key not in self._made:
+            self._made[key] = make_checkpoint(self._tmp.mktemp(family), family, tokenizer, **overrides)
+        return self._made[key]
+
+
+def make_checkpoint(folder, family, tokenizer=False, **overrides):
+    name, options = FAMILIES[family]
+    config = getattr(transformers, f"{name}Config")(**copy.deepcopy(_SIZES | options | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(len(family))
+    for key, parameter in model.named_parameters():
+        # The default initialisation has zero biases, unit norms and nearly flat attention, which hide faults.
+        noise = torch.randn(parameter.shape, generator=generator)
+        scale = parameter.shape[-1] ** -0.5 * 1.5 if parameter.dim() > 1 else 0.2
+        parameter.data = noise * scale + ("norm" in key)
+    transformers.utils.logging.disable_progress_bar()
+    model.save_pretrained(folder, max_shard_size="200KB")
+    if tokenizer:
+        _save_byte_tokenizer(folder)
+    return Checkpoint(folder, model)
+
+
+def _save_byte_tokenizer(folder):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>", "<pad>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<pad>")
+    tokenizer.chat_template = _CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+
+
+def random_prompts(*lengths, seed=0):
+    random = np.random.default_rng(seed)
+    return [{"prompt_token_ids": random.integers(0, 256, length).tolist()} for length in lengths]
+
+
+def logprob_errors(checkpoint, results):
+    """The distance from transformers of every log-probability in `results`."""
+    errors = []
+    for result in results:
+        for output in result.outputs:
+            expected = checkpoint.logprobs(result.prompt_token_ids + output.token_ids)
+            prompt = result.prompt_logprobs or [None] * len(result.prompt_token_ids)
+            assert len(output.logprobs) == len(output.token_ids) > 0
+            for position, entries in enumerate([*prompt, *output.logprobs]):
+                errors += [abs(e.logprob - expected[position - 1, token]) for token, e in (entries or {}).items()]
+    return np.array(errors)
+
+
+def assert_matches_transformers(checkpoint, results):
+    assert logprob_errors(checkpoint, results).max() < 1e-4
+    for result in results:
+        for output in result.outputs:
+            assert all(token in entries for token, entries in zip(output.token_ids, output.logprobs, strict=True))
