@@ -1,0 +1,70 @@
+"""An op as the card would run it, on host tensors. Eager calls, replays and compiled graphs all end here."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from . import fused, indices
+from .registry import family_of
+from .tensors import fill_with_garbage, tensors_in
+from .values import check_storable, saturate
+
+aten = torch.ops.aten
+
+
+def _collective(op: OpOverload) -> Callable:
+    def run(*args, **kwargs):
+        result = op(*args, **kwargs)
+        work = result[-1] if isinstance(result, tuple) else result
+        torch.distributed.Work.unbox(work).wait()
+        return result
+
+    return run
+
+
+def _to_copy(source: Tensor, **kwargs) -> Tensor:
+    return aten._to_copy.default(saturate(source, kwargs.get("dtype") or source.dtype), **kwargs)
+
+
+def _computation(op: OpOverload) -> Callable:
+    if op.namespace == "hpu":
+        return fused.kernel(op)
+    if op.namespace == "c10d":
+        return _collective(op)
+    if family_of(op) in ("empty", "empty_strided"):
+        return lambda *args, **kwargs: fill_with_garbage(op(*args, **kwargs))
+    if family_of(op) == "copy":
+        return lambda target, source, *_: op(target, saturate(source, target.dtype))
+    return _to_copy if op is aten._to_copy.default else op
+
+
+@cache
+def kernel_for(op: OpOverload) -> Callable:
+    compute = _computation(op)
+    check_indices = indices.CHECKS.get(family_of(op))
+    writes_first_argument = op.namespace == "aten" and op._opname == f"{family_of(op)}_"
+    keeps_layout = op._schema.is_mutable or op.namespace == "c10d" or family_of(op) == "empty_strided"
+
+    def kernel(*args, **kwargs):
+        if check_indices:
+            check_indices(*args, **kwargs)
+        if op is aten.index_copy_.default:
+            indices.check_cache_once(args[0])
+        elif writes_first_argument:
+            indices.forget_cache_check(args[0])
+        result = compute(*args, **kwargs)
+        for tensor in tensors_in(result):
+            check_storable(tensor)
+        return result if keeps_layout else _contiguous(result)
+
+    return kernel
+
+
+def _contiguous(result: object) -> object:
+    """The card's results are contiguous, whatever the layout of the operands."""
+    if isinstance(result, Tensor):
+        return result.contiguous()
+    return type(result)(map(_contiguous, result)) if isinstance(result, list | tuple) else result

@@ -1,0 +1,82 @@
+"""What an HPU Graph holds: kernels bound to fixed memory, with no trace of the Python that called them."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import dry_run, faults
+from .refusal import require
+from .tensors import Allocation, allocation_of, is_view, tensors_in
+
+
+class Step(NamedTuple):
+    kernel: Callable
+    args: tuple
+    kwargs: dict
+    results: list[Tensor]  # Host tensors that receive what the kernel returns; none if it works in place.
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.inputs: set[Allocation] = set()  # A graph keeps its inputs alive, but not its results.
+        self.released: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        self.produced: weakref.WeakKeyDictionary[Allocation, Tensor] = weakref.WeakKeyDictionary()
+        self.interrupted = False
+        self._mutated: dict[Allocation, Tensor] = {}
+        self._scratch: list[tuple[torch.UntypedStorage, int]] = []
+
+    def add(self, step: Step, read: Iterable[Tensor], written: Iterable[tuple[Tensor, Tensor]], new: list[Tensor]):
+        """`written` pairs device tensors with their host twins; `new` holds the device twins of `step.results`."""
+        self.steps.append(step)
+        self.inputs.update(allocation for allocation in map(allocation_of, read) if allocation not in self.produced)
+        for tensor, host in written:
+            if allocation_of(tensor) not in self.produced:
+                self._mutated[allocation_of(tensor)] = host
+        self.produced.update(zip(map(allocation_of, new), step.results, strict=True))
+
+    def finish(self) -> None:
+        """Free the results that nothing outside the graph can reach, so that many graphs fit in host memory."""
+        reachable = {id(host) for host in self.produced.values()}
+        storages = [host.untyped_storage() for step in self.steps for host in step.results if id(host) not in reachable]
+        self._scratch = [(storage, storage.nbytes()) for storage in storages]
+        self._free_scratch()
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        faults.count_launch()
+        for allocation in self.inputs:
+            dry_run.before_read(allocation)
+        for allocation in self._mutated:
+            dry_run.before_write(allocation)
+        for storage, size in self._scratch:
+            storage.resize_(size)
+        for kernel, args, kwargs, results in self.steps:
+            values = kernel(*args, **kwargs)
+            for result, value in zip(results, tensors_in(values), strict=False):
+                result.copy_(value)
+        self._free_scratch()
+        for allocation in self.produced:
+            if allocation not in self.released:
+                allocation.unreadable = None
+                dry_run.after_allocation(allocation)
+        faults.spoil_if_planted("replay", [*self._mutated.values(), *self.produced.values()])
+
+    def _free_scratch(self) -> None:
+        for storage, _ in self._scratch:
+            storage.resize_(0)
+
+
+recording: Tape | None = None
+
+
+def forbid_in_capture(row: int, what: str) -> None:
+    require(recording is None, row, f"during capture, {what}")
+
+
+def check_write(tensor: Tensor) -> None:
+    if recording is not None and is_view(tensor):
+        forbid_in_capture(6, f"an in-place write through a view of shape {tuple(tensor.shape)}")
