@@ -84,4 +84,4 @@ graph.replay()
 print(whole.tolist())
 """
     variables = environment("lazy") | {"PT_HPU_ENABLE_LAZY_COLLECTIVES": "true", "GLOO_SOCKET_IFNAME": "lo"}
-    assert output_of(code, variables) == "[5.0, 5.0]"
+    assert output_of(code, variables).endswith("[5.0, 5.0]")  # Some releases of Gloo print a greeting.
