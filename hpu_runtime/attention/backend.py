@@ -19,6 +19,7 @@ from hpu_runtime.layers.context import MetadataBuilder
 from hpu_runtime.platforms.interface import Platform
 
 Metadata = TypeVar("Metadata")
+Caches = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,14 @@ class AttentionImpl(ABC, Generic[Metadata]):
         self.platform = platform
 
     @abstractmethod
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], pass_: PassAttention[Metadata]
+    def write(self, key: Tensor, value: Tensor, caches: Caches, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Store keys and values, and return them as they were stored."""
+
+    @abstractmethod
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, caches: Caches, pass_: PassAttention[Metadata]
     ) -> Tensor:
-        """Write all keys and values, and only then attend: a prompt may read what a neighbour writes."""
+        """Attend, after `write`."""
 
 
 class AttentionBackend:

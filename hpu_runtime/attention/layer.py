@@ -67,4 +67,7 @@ class Attention(CachingLayer):
         return self.key_cache, self.value_cache
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, metadata: Mapping[str, Any]) -> Tensor:
-        return self._impl.forward(query, key, value, self.caches, metadata[self.group])
+        pass_ = metadata[self.group]
+        # All writes come first: a prompt may read what its neighbour in the pass writes.
+        key, value = self._impl.write(key, value, self.caches, pass_.slot_mapping)
+        return self._impl.attend(query, key, value, self.caches, pass_)

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from graphs import Bucket
 from graphs.bucket import Ints
-from hpu_runtime.attention.backend import AttentionBackend, AttentionBuilder, AttentionImpl, PassAttention, Requests
+from hpu_runtime.attention.backend import (
+    AttentionBackend,
+    AttentionBuilder,
+    AttentionImpl,
+    Caches,
+    PassAttention,
+    Requests,
+)
 from hpu_runtime.attention.metadata import HPUAttentionMetadataV1
 from hpu_runtime.core.arrays import padded, ramps
 
@@ -63,18 +70,16 @@ class HPUAttentionBuilder(AttentionBuilder[HPUAttentionMetadataV1]):
 
 
 class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        caches: tuple[Tensor, Tensor],
-        pass_: PassAttention[HPUAttentionMetadataV1],
+    def write(self, key: Tensor, value: Tensor, caches: Caches, slots: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = _bounded(key), _bounded(value)
+        caches[0].index_copy_(0, slots, key)
+        caches[1].index_copy_(0, slots, value)
+        return key, value
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, caches: Caches, pass_: PassAttention[HPUAttentionMetadataV1]
     ) -> Tensor:
-        # Requests meet in matmuls, where 0 x inf is NaN, so nothing infinite may enter one.
-        query, key, value = _bounded(query), _bounded(key), _bounded(value)
-        caches[0].index_copy_(0, pass_.slot_mapping, key)
-        caches[1].index_copy_(0, pass_.slot_mapping, value)
+        query = _bounded(query)
         split = pass_.prompt_tokens
         halves = []
         if pass_.prefill is not None:
@@ -84,7 +89,7 @@ class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
         return halves[0] if len(halves) == 1 else torch.cat(halves)
 
     def _prefill(
-        self, query: Tensor, key: Tensor, value: Tensor, caches: tuple[Tensor, Tensor], meta: HPUAttentionMetadataV1
+        self, query: Tensor, key: Tensor, value: Tensor, caches: Caches, meta: HPUAttentionMetadataV1
     ) -> Tensor:
         tokens = query.shape[0]
         if meta.num_blocks():
@@ -106,7 +111,7 @@ class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
         """Masked attention over [1, heads, tokens, size]."""
         return F.scaled_dot_product_attention(query, key, value, bias[None, None], scale=self.scale, enable_gqa=True)
 
-    def _decode(self, query: Tensor, caches: tuple[Tensor, Tensor], meta: HPUAttentionMetadataV1) -> Tensor:
+    def _decode(self, query: Tensor, caches: Caches, meta: HPUAttentionMetadataV1) -> Tensor:
         """Attend within each listed block, then weigh the blocks of each row against one another."""
         assert meta.block_mapping is not None and meta.attn_bias is not None
         blocks, kv_heads, size = meta.num_blocks(), self.spec.num_kv_heads, self.spec.head_dim
@@ -140,6 +145,7 @@ class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
 
 
 def _bounded(x: Tensor) -> Tensor:
+    """Requests meet in matmuls, where 0 x inf is NaN, so nothing infinite may enter one."""
     limit = min(_LARGEST_VALUE, torch.finfo(x.dtype).max / 2)
     return x.nan_to_num().clamp(-limit, limit)
 

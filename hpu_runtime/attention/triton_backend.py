@@ -12,7 +12,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from graphs import Bucket
 from graphs.bucket import Ints
 from hpu_runtime.attention import triton_tiles
-from hpu_runtime.attention.backend import AttentionBackend, AttentionBuilder, AttentionImpl, PassAttention, Requests
+from hpu_runtime.attention.backend import (
+    AttentionBackend,
+    AttentionBuilder,
+    AttentionImpl,
+    Caches,
+    PassAttention,
+    Requests,
+)
 from hpu_runtime.attention.triton_kernels import WORK_FIELDS, decode_kernel, prefill_kernel, write_kernel
 from hpu_runtime.core.arrays import padded, ramps
 from hpu_runtime.core.cache_spec import AttentionSpec
@@ -101,26 +108,23 @@ class TritonAttentionBuilder(AttentionBuilder[TritonAttentionMetadata]):
 
 
 class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        caches: tuple[Tensor, Tensor],
-        pass_: PassAttention[TritonAttentionMetadata],
+    def write(self, key: Tensor, value: Tensor, caches: Caches, slots: Tensor) -> tuple[Tensor, Tensor]:
+        key, value = _dense_tokens(key), _dense_tokens(value)
+        write_kernel[(len(key),)](key, value, *caches, slots, key.stride(0), value.stride(0), key[0].numel())
+        return key, value
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, caches: Caches, pass_: PassAttention[TritonAttentionMetadata]
     ) -> Tensor:
-        query, key, value = (x if x[0].is_contiguous() else x.contiguous() for x in (query, key, value))
-        write_kernel[(len(key),)](
-            key, value, *caches, pass_.slot_mapping, key.stride(0), value.stride(0), key[0].numel()
-        )
+        query = _dense_tokens(query)
         out = query.new_empty(query.shape)
         if pass_.prefill is not None:
-            self.prefill(query, caches, out, pass_.prefill)
+            self._prefill(query, caches, out, pass_.prefill)
         if pass_.decode is not None:
-            self.decode(query[pass_.prompt_tokens :], caches, out[pass_.prompt_tokens :], pass_.decode)
+            self._decode(query[pass_.prompt_tokens :], caches, out[pass_.prompt_tokens :], pass_.decode)
         return out
 
-    def prefill(self, query: Tensor, caches: tuple[Tensor, Tensor], out: Tensor, meta: TritonAttentionMetadata) -> None:
+    def _prefill(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:
         spec = self.spec
         tiles = triton_tiles.prefill_tiles(spec, query.dtype, query.device)
         whole = [
@@ -129,10 +133,10 @@ class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
         ]
         prefill_kernel[(len(meta.work) * spec.num_kv_heads,)](
             query, *caches, *whole, out, meta.work, meta.block_list, query.stride(0), *self._shared_arguments(),
-            spec.window, tiles.rows, tiles.keys, tiles.bulk_copies, tiles.specialize, num_warps=tiles.warps, num_stages=tiles.stages,
+            spec.window, tiles.rows, tiles.keys, tiles.bulk_copies, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
 
-    def decode(self, query: Tensor, caches: tuple[Tensor, Tensor], out: Tensor, meta: TritonAttentionMetadata) -> None:
+    def _decode(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:
         spec = self.spec
         tiles = triton_tiles.decode_tiles(spec, query.dtype, query.device)
         piece_outputs = query.new_empty((len(meta.work), spec.num_heads, spec.head_dim), dtype=torch.float32)
@@ -147,6 +151,11 @@ class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
         spec = self.spec
         heads = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
         return self.scale * math.log2(math.e), *heads, spec.head_dim, triton_tiles.padded_head(spec), spec.block_size
+
+
+def _dense_tokens(x: Tensor) -> Tensor:
+    """The kernels take any stride between tokens, but none within one."""
+    return x if x[0].is_contiguous() else x.contiguous()
 
 
 class TritonAttentionBackend(AttentionBackend):

@@ -34,22 +34,21 @@ def write_kernel(
 
 @triton.jit
 def _attend(
-    state: tuple,
+    state: tl.tuple,
     query: tl.tensor,
-    caches: tuple,
+    caches: tl.tuple,
     blocks: tl.tensor,
     kv_head: tl.tensor,
     scale: float,
     start: tl.tensor,
     stop: tl.tensor,
-    bounds: tuple | None,
+    bounds: "tl.tuple | None",
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
     BULK: tl.constexpr,
-    SPECIALIZE: tl.constexpr = False,
-) -> tuple:
+) -> tl.tuple:
     """Fold the keys from `start`, a multiple of KEYS, to `stop` into a running softmax.
 
     `bounds` holds the oldest key of any row, then each row's oldest and newest. None means that all rows see all keys.
@@ -57,7 +56,7 @@ def _attend(
     total, maximum, weight = state
     key_cache, value_cache = caches
     dims = tl.arange(0, query.shape[1])[None, :]
-    for first in tl.range(start, stop, KEYS, warp_specialize=SPECIALIZE):
+    for first in range(start, stop, KEYS):
         first = tl.multiple_of(first, KEYS)
         columns = first + tl.arange(0, KEYS)
         if BULK:
@@ -91,7 +90,7 @@ def _attend(
 
 
 @triton.jit
-def _empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
+def _empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     return tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], _NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
 
 
@@ -116,7 +115,6 @@ def prefill_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     BULK: tl.constexpr,
-    SPECIALIZE: tl.constexpr,
 ) -> None:
     item = work + tl.program_id(0) // KV_HEADS * WORK_FIELDS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -149,7 +147,7 @@ def prefill_kernel(
     shared_stop = tl.maximum(tl.minimum(first_position + 1, stop) // KEYS * KEYS, shared_start)
     state = _attend(
         state, queries, (key_tiles, value_tiles), blocks, kv_head, scale, shared_start, shared_stop, None,
-        KV_HEADS, SIZE, BLOCK, KEYS, BULK, SPECIALIZE,
+        KV_HEADS, SIZE, BLOCK, KEYS, BULK,
     )  # fmt: skip
     total, _, weight = _attend(
         state, queries, caches, blocks, kv_head, scale, shared_stop, stop, bounds, KV_HEADS, SIZE, BLOCK, KEYS, False

@@ -15,7 +15,7 @@ class Tiles:
     warps: int
     stages: int
     bulk_copies: bool = False  # whole tiles come through Hopper's tensor memory accelerator
-    specialize: bool = False
+    registers: int | None = None
 
 
 def padded_head(spec: AttentionSpec) -> int:

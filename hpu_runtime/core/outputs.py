@@ -55,6 +55,7 @@ class Stats:
     cached_tokens: int
     generated_tokens: int
     preemptions: int
+    mean_seconds_to_first_token: float  # from the start of a call, so with the time in the queue
 
     @property
     def padding_share(self) -> float:

@@ -64,7 +64,7 @@ class SamplingParams:
         self._check_collections()
 
     def _check_collections(self) -> None:
-        if not isinstance(self.stop or "", Sequence) or not all(isinstance(s, str) and s for s in self.stop_strings):
+        if not isinstance(self.stop, Sequence | None) or not all(isinstance(s, str) and s for s in self.stop_strings):
             raise InputError("stop must be a string or a list of strings, none of them empty")
         if not isinstance(self.stop_token_ids, Sequence | None):
             raise InputError("stop_token_ids must be a list of token ids")
@@ -88,7 +88,7 @@ class GenerationDefaults:
     params: SamplingParams
     do_sample: bool
     end_token_ids: frozenset[int]
-    unspecified: SamplingParams  # for a call that gives none
+    max_new_tokens: int | None
 
     @classmethod
     def read(cls, generation: JsonFile, config: JsonFile, tokenizer_end: int | None) -> "GenerationDefaults":
@@ -104,7 +104,7 @@ class GenerationDefaults:
             params,
             do_sample=generation.flag("do_sample", _asks_for_sampling(params)),
             end_token_ids=frozenset(t for t in (*ends, tokenizer_end) if t is not None and t in vocabulary),
-            unspecified=SamplingParams(max_tokens=generation.integer("max_new_tokens", SamplingParams.max_tokens)),
+            max_new_tokens=generation.integer("max_new_tokens") if generation.has("max_new_tokens") else None,
         )
 
     def resolve(self, params: SamplingParams) -> SamplingParams:

@@ -1,5 +1,6 @@
 """The loop that joins the scheduler and the runner."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -20,7 +21,8 @@ class Engine:
         self._steps_ahead = int(runner.platform.traits.runs_ahead if ahead is None else ahead)
         self._scheduler = self._new_scheduler()
         self._unfinished_call: object | None = None
-        self.generated_tokens = self.cached_tokens = self.preemptions = 0
+        self.generated_tokens = self.cached_tokens = self.preemptions = self.first_tokens = 0
+        self.seconds_to_first_tokens = self._call_began = 0.0
 
     def run(self, completions: Sequence[Completion]) -> Iterator[list[Completion]]:
         """Run them all. After each step, yields those that gained a token."""
@@ -28,6 +30,7 @@ class Engine:
             # An error or Ctrl-C may have struck between publishing a block and writing it, so trust nothing.
             self._scheduler = self._new_scheduler()
         call = self._unfinished_call = object()
+        self._call_began = time.perf_counter()
         scheduler = self._scheduler
         by_request = {completion.request: completion for completion in completions}
         for request in by_request:
@@ -59,9 +62,12 @@ class Engine:
                 continue
             completion.add_token(token)
             advanced.append(completion)
+            if len(completion.output.token_ids) == 1:
+                self.first_tokens += 1
+                self.seconds_to_first_tokens += time.perf_counter() - self._call_began
+                self.cached_tokens += completion.request.cached_tokens or 0
             if completion.output.finish_reason:
                 self._scheduler.finish(completion.request)
-                self.cached_tokens += completion.request.cached_tokens or 0
         self.generated_tokens += len(advanced)
         return advanced
 

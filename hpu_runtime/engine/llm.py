@@ -83,6 +83,11 @@ class LLM:
         return self._tokenizer.transformers if self._tokenizer else None
 
     @property
+    def max_new_tokens(self) -> int | None:
+        """The checkpoint's own output limit, which a call without sampling parameters uses."""
+        return self._defaults.max_new_tokens
+
+    @property
     def plan(self) -> Plan:
         return self._engine.runner.blueprint.plan
 
@@ -105,13 +110,15 @@ class LLM:
             cached_tokens=engine.cached_tokens,
             generated_tokens=engine.generated_tokens,
             preemptions=engine.preemptions,
+            mean_seconds_to_first_token=engine.seconds_to_first_tokens / max(engine.first_tokens, 1),
         )
 
     def _prepare(
         self, prompts: Prompt | Iterable[Prompt], params: Params, streaming: bool
     ) -> tuple[list[RequestOutput], list[Completion]]:
         listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-        params = self._defaults.unspecified if params is None else params
+        if params is None:
+            params = SamplingParams(max_tokens=self.max_new_tokens or SamplingParams.max_tokens)
         each_params = params if isinstance(params, Sequence) else [params] * len(listed)
         if len(each_params) != len(listed):
             raise InputError(f"{len(listed)} prompts have {len(each_params)} sampling_params; give one, or one each")

@@ -11,7 +11,7 @@ _HALVINGS_A_SWEEP = 2
 
 
 @triton.jit
-def _weigh(scores: tl.tensor, cuts: tuple, COUNT: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tuple:
+def _weigh(scores: tl.tensor, cuts: tl.tuple, COUNT: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """The count or the mass of the tokens at or above each of three cuts."""
     first, second, third = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
     for start in tl.range(0, VOCAB, TILE, loop_unroll_factor=4):

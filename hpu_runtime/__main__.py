@@ -1,0 +1,3 @@
+from hpu_runtime.cli import main
+
+main()

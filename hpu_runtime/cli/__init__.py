@@ -1,0 +1,37 @@
+"""The `hpu-runtime` command. Importing it does not import torch."""
+
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from graphs import PlanError
+from hpu_runtime.cli.generate import generate
+from hpu_runtime.cli.terminal import printable
+from hpu_runtime.core.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(generate)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("hpu-runtime"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Run language models through a small, planned set of static graphs."""
+
+
+def main() -> None:
+    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    try:
+        app()
+    except (InputError, PlanError, OSError) as error:
+        sys.exit(f"error: {printable(str(error))}")

@@ -1,0 +1,86 @@
+"""Flags that several commands share, each named after the setting that it sets."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Optional
+
+import typer
+
+from hpu_runtime.core.settings import Settings
+
+Command = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Flag:
+    kind: Any
+    help: str
+
+
+ENGINE_FLAGS = {
+    "device": Flag(str, "auto, cuda or cpu."),
+    "kernels": Flag(str, "auto, static or triton; or by operation, as in attention=static,norm=triton."),
+    "dtype": Flag(str, "auto, bfloat16, float16 or float32."),
+    "load_format": Flag(str, "auto, or dummy for random weights."),
+    "revision": Flag(str, "A branch, tag or commit of a hub model."),
+    "skip_tokenizer_init": Flag(bool, "Work with token ids alone."),
+    "max_graphs": Flag(int, "The most buckets to plan and capture; 32 unless given."),
+    "max_model_len": Flag(int, "The most tokens in a request, prompt and output together."),
+    "max_num_seqs": Flag(int, "The most requests in a step."),
+    "max_num_batched_tokens": Flag(int, "The most tokens in a step."),
+    "block_size": Flag(int, "Tokens in a cache block, 16 to 256."),
+    "gpu_memory_utilization": Flag(float, "The share of device memory to use."),
+    "num_gpu_blocks_override": Flag(int, "The cache's size in blocks."),
+    "enable_prefix_caching": Flag(bool, "Reuse the cached blocks of earlier prompts."),
+    "async_scheduling": Flag(bool, "Prepare a step while the device runs the last one."),
+    "enforce_eager": Flag(bool, "Pad to buckets, but capture no graphs."),
+    "skip_warmup": Flag(bool, "Build each planned graph on first use."),
+}
+SAMPLING_FLAGS = {
+    "max_tokens": Flag(int, "The most tokens to generate; the checkpoint's max_new_tokens, or 512."),
+    "min_tokens": Flag(int, "Do not stop before this many."),
+    "temperature": Flag(float, "0 is greedy."),
+    "top_k": Flag(int, "Draw from the k likeliest tokens."),
+    "top_p": Flag(float, "Draw from the likeliest tokens that hold this much probability."),
+    "min_p": Flag(float, "Drop tokens less likely than this share of the likeliest."),
+    "repetition_penalty": Flag(float, "Above 1 discourages the tokens of the prompt and the output."),
+    "presence_penalty": Flag(float, "Subtracted for tokens of the output, -2 to 2."),
+    "frequency_penalty": Flag(float, "Subtracted for each time a token was generated, -2 to 2."),
+    "logit_bias": Flag(list[str], "TOKEN_ID=BIAS. Repeatable."),
+    "seed": Flag(int, "Makes sampling repeatable."),
+    "n": Flag(int, "Completions for each prompt."),
+    "stop": Flag(list[str], "End at this string. Repeatable."),
+    "stop_token_ids": Flag(list[int], "End at this token. Repeatable."),
+    "ignore_eos": Flag(bool, "Go on past the checkpoint's end tokens."),
+    "logprobs": Flag(int, "Report each token's log-probability and so many alternatives, as JSON."),
+    "prompt_logprobs": Flag(int, "The same for the prompt's tokens."),
+}
+_SHOWN_DEFAULTS = {
+    field.name: str(field.default) for field in fields(Settings) if field.default and field.name != "seed"
+}
+
+
+def with_flags(argument: str, flags: Mapping[str, Flag]) -> Callable[[Command], Command]:
+    """Replace a command's `argument` with `flags`. It receives those that the user gave, as a dict."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def collect(**values: Any) -> None:
+            given = {name: value for name in flags if (value := values.pop(name)) is not None}
+            command(**values, **{argument: given})
+
+        parameters = [each for each in inspect.signature(command).parameters.values() if each.name != argument]
+        for name, flag in flags.items():
+            shown = _SHOWN_DEFAULTS.get(name, False)
+            option = typer.Option(help=flag.help, rich_help_panel=argument.capitalize(), show_default=shown)
+            annotation = Annotated[Optional[flag.kind], option]  # type: ignore[name-defined]  # noqa: UP045
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+        collect.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        collect.__annotations__ = {each.name: each.annotation for each in parameters}
+        return collect
+
+    return decorate

@@ -1,0 +1,59 @@
+"""Norm, rotation and activation against float64, on strided inputs of odd sizes."""
+
+import pytest
+import torch
+
+from hpu_runtime.layers.activation import GATED_SILU
+from hpu_runtime.layers.norm import NORM
+from hpu_runtime.layers.rotary import ROTARY
+from hpu_runtime.platforms.kernels import Kernels
+
+
+@pytest.fixture
+def choose(platform, kernels):
+    return Kernels(platform, torch.float32, kernels).choose
+
+
+@pytest.fixture
+def randn(platform):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(platform.device)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual.cpu().double(), expected, atol=1e-5, rtol=1e-5)
+
+
+def exact(*tensors):
+    return [tensor.cpu().double() for tensor in tensors]
+
+
+def normed(x, weight):
+    return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
+
+
+def test_the_norm_of_some_heads(choose, randn):
+    x, weight = randn(5, 7, 24)[:, 2:5], randn(24)
+    assert_close(choose(NORM).norm(x, weight, 0.1), normed(*exact(x, weight)))
+
+
+def test_the_norm_of_a_residual_sum(choose, randn):
+    inputs = randn(3, 1100), randn(3, 1100), randn(1100)
+    out, total = choose(NORM).add_norm(*inputs[:2], 0.3, inputs[2], 0.1)
+    x, residual, weight = exact(*inputs)
+    assert_close(total, residual + 0.3 * x)
+    assert_close(out, normed(residual + 0.3 * x, weight))
+
+
+def test_rotation_is_a_complex_product(choose, randn):
+    (query, key), angles = randn(5, 9, 24).split([6, 3], dim=1), randn(5, 1, 12)
+    turned = choose(ROTARY)(query, key, angles.cos().repeat(1, 1, 2), angles.sin().repeat(1, 1, 2))
+    for actual, x in zip(turned, exact(query, key), strict=True):
+        product = torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angles.cpu().double())
+        assert_close(actual, torch.cat((product.real, product.imag), dim=-1))
+
+
+def test_gated_silu(choose, randn):
+    x = randn(3, 2 * 1100)
+    gate, up = x.cpu().double().chunk(2, dim=1)
+    assert_close(choose(GATED_SILU)(x), gate / (1 + (-gate).exp()) * up)

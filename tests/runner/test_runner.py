@@ -1,0 +1,155 @@
+"""The runner, driven by hand-made steps as another scheduler would drive it."""
+
+import numpy as np
+import pytest
+import torch
+
+from graphs import Bucket, SealedError
+from hpu_runtime import LLM, InputError, SamplingParams
+from hpu_runtime.core.step import NewBlocks, NewRequest, Step
+from hpu_runtime.platforms.cpu import CpuPlatform
+from hpu_runtime.runner import startup
+from tests.support.checkpoints import assert_matches_transformers, random_prompts
+from tests.support.sampling import NEUTRAL
+
+GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=3)
+
+
+def test_a_copied_block_serves_as_context_and_tokens_stay_on_the_device(start, checkpoints):
+    checkpoint = checkpoints.get("qwen2")
+    runner = start(checkpoint)._engine.runner
+    groups, [prompt] = runner.blueprint.groups, random_prompts(12)
+    tokens = prompt["prompt_token_ids"]
+
+    def step(row, first, count, block=None, **more):
+        if block:
+            more["added"] = [
+                NewRequest(row, np.array(tokens), 12, SamplingParams(**NEUTRAL | {"temperature": 0, "logprobs": 0}))
+            ]
+            more["new_blocks"] = dict.fromkeys(groups, NewBlocks([row], [0], [block]))
+        return runner.execute(Step(*np.array([[row], [first], [count]]), **more))
+
+    step(2, 0, 11, block=31)
+    copies = dict.fromkeys(groups, tuple((31, target) for target in range(1, 11)))
+    waits = [step(4, 11, 1, block=10, block_copies=copies), step(4, 12, 1), step(4, 13, 1)]
+    results = [wait() for wait in waits]
+    output = [int(result.token_ids[0]) for result in results]
+    expected = checkpoint.logprobs(tokens + output)[11:14]
+    assert output == expected.argmax(1).tolist()
+    np.testing.assert_allclose([result.scores[0].logprobs[0, 0] for result in results], expected.max(1), atol=1e-4)
+
+
+def test_the_graph_set_is_sealed_after_warm_up(start, checkpoints):
+    with pytest.raises(SealedError):
+        start(checkpoints.get("llama"))._engine.runner.graphs[Bucket(17)]
+
+
+def test_a_steady_decode_step_makes_two_uploads_and_one_download(start, checkpoints, monkeypatch):
+    llm = start(checkpoints.get("qwen2"), max_graphs=None)
+    platform, calls = llm._engine.runner.platform, []
+    for name in ("upload", "download"):
+        method = getattr(platform, name)
+        monkeypatch.setattr(platform, name, lambda *a, name=name, method=method: calls.append(name) or method(*a))
+    stream = llm.stream(random_prompts(5, 5, 5, 5), SamplingParams(top_p=0.9, frequency_penalty=1, max_tokens=10))
+    for _ in range(4):
+        next(stream)
+    calls.clear()
+    next(stream)
+    assert calls == ["upload", "upload", "download"]
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_the_next_step_is_queued_before_the_last_one_is_awaited(start, checkpoints, ahead):
+    llm = start(checkpoints.get("llama"), async_scheduling=ahead)
+    next(llm.stream(random_prompts(5), GREEDY))
+    assert llm.stats().computed_tokens == 5 + ahead
+
+
+@pytest.mark.parametrize("family", ["granite", "qwen2"])
+def test_regions_trace_whole_and_deep_models_share_a_trace(start, checkpoints, monkeypatch, family):
+    traces = []
+
+    def compile_region(self, region):
+        backend = lambda graph, inputs: traces.append(region.__name__) or graph  # noqa: E731
+        return torch.compile(region, backend=backend, fullgraph=True, dynamic=False)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(CpuPlatform, "compile", compile_region)
+    types = {"layer_types": ["full_attention", "sliding_attention"] * 4} if family == "qwen2" else {}
+    checkpoint = checkpoints.get(family, num_hidden_layers=8, **types)
+    llm = start(checkpoint, device="cpu", max_graphs=2, max_num_seqs=1)
+    params = SamplingParams(top_p=0.9, min_tokens=1, max_tokens=3, logprobs=1)
+    assert_matches_transformers(checkpoint, llm.generate(random_prompts(60, 3), params))
+    assert traces.count("_prologue") == traces.count("_run_blocks") == traces.count("_epilogue") == 2
+
+
+@pytest.fixture
+def long_model(checkpoints):
+    return checkpoints.get("llama", max_position_embeddings=131072).folder
+
+
+def with_room(monkeypatch, platform, beyond_the_graphs):
+    monkeypatch.setattr(type(platform), "room", lambda self, utilization: 2**29 + beyond_the_graphs)
+    monkeypatch.setattr(type(platform), "graph_memory", lambda self, largest, count: 2**29)
+
+
+def test_a_small_cache_lowers_a_length_that_was_not_asked_for(long_model, platform, monkeypatch, caplog):
+    with_room(monkeypatch, platform, 2**22)
+    llm = LLM(long_model, device=platform.name, kernels="static", skip_warmup=True)
+    limit = llm.stats().max_model_len
+    assert limit == llm.stats().num_blocks * 128 < 131072
+    assert "max_model_len" in caplog.text
+    with pytest.raises(InputError, match="too long"):
+        llm.generate(random_prompts(limit))
+    assert len(llm.generate(random_prompts(limit - 2))[0].outputs[0].token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    ("room", "settings", "message"),
+    [
+        (2**22, {"max_model_len": 131072}, "lower max_model_len"),
+        (-1, {}, "no memory for the cache.*max_num_batched_tokens"),
+        (-(2**29), {}, "the weights need.*smaller model"),
+    ],
+)
+def test_too_little_memory_stops_early_and_names_the_setting(
+    long_model, platform, monkeypatch, room, settings, message
+):
+    with_room(monkeypatch, platform, room)
+    with pytest.raises(InputError, match=message):
+        LLM(long_model, device=platform.name, **settings)
+
+
+def test_the_block_count_ignores_small_changes_in_free_memory(long_model, platform, monkeypatch):
+    counts = set()
+    for room in (2**28 + 2**20, 2**28 + 2**20 + 2**19):
+        with_room(monkeypatch, platform, room)
+        counts.add(
+            LLM(long_model, device=platform.name, dtype="float32", max_model_len=256, skip_warmup=True)
+            .stats()
+            .num_blocks
+        )
+    assert len(counts) == 1
+
+
+def test_memory_is_probed_with_the_buckets_that_no_other_contains():
+    keys = [
+        Bucket(64, 1),
+        Bucket(16, 8),
+        Bucket(16, 1),
+        Bucket(0, 0, 4, 4),
+        Bucket(0, 0, 2, 4),
+        "general 32",
+        "greedy 32",
+    ]
+    assert startup._largest(keys) == [Bucket(64, 1), Bucket(16, 8), Bucket(0, 0, 4, 4), "general 32"]
+
+
+def test_cache_and_graphs_stay_within_the_memory_share(long_model, device, kernels):
+    if device != "cuda":
+        pytest.skip("gpu_memory_utilization does not apply to the CPU")
+    before = torch.cuda.memory_reserved()
+    llm = LLM(long_model, device=device, kernels=kernels, gpu_memory_utilization=0.2, max_graphs=8)
+    llm.generate(random_prompts(20_000, 5), SamplingParams(top_p=0.9, max_tokens=2))
+    assert torch.cuda.memory_reserved() - before <= 0.2 * torch.cuda.mem_get_info()[1]
+    assert llm.stats().max_model_len == 131072
