@@ -86,6 +86,7 @@ def ours(problem: Problem, kernels: str) -> list[Call]:
 def flash_attention_3(problem: Problem, splits: int) -> list[Call]:
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
+    torch.backends.cuda.enable_cudnn_sdp(True)  # importing vLLM turns it off, which would slow `static`
     lengths = problem.starts + problem.counts
     cached, table = _on_device(lengths), _on_device(problem.table)
     shared = {

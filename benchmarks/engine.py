@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
+import torch
 
 import hpu_runtime
 from benchmarks.gpu import Ceilings
@@ -116,6 +117,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     ceilings = Ceilings.measure()
+    torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
         timers, results = {}, {}
@@ -125,6 +127,7 @@ def main() -> None:
             timers["vllm"] = timer(
                 vllm, folder, kv_cache_memory_bytes=_CACHE_BLOCKS * 2**24, gpu_memory_utilization=0.45
             )
+            torch.backends.cuda.enable_cudnn_sdp(True)  # importing vLLM turns it off, which would slow `static`
         for kernels, rounds in (("triton", options.rounds), ("static", 1)):
             if kernels in options.engines:
                 timers[kernels] = timer(hpu_runtime, folder, kernels=kernels, num_gpu_blocks_override=_CACHE_BLOCKS)

@@ -5,6 +5,7 @@ from graphs.cost import CostModel
 from graphs.cover import Coverer, Pass
 from graphs.fit import default_plan
 from graphs.graph_set import GraphSet, SealedError
+from graphs.padding import worst_padding
 from graphs.plan import Plan, PlanError
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "PlanError",
     "SealedError",
     "default_plan",
+    "worst_padding",
 ]

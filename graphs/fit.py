@@ -100,7 +100,7 @@ def _mixed_buckets(tokens: list[int], rows: list[int], apart: Floats, cost: Cost
     separate = len(shape_tokens)
     # A stalled decode batch holds up as many users as it has rows.
     chosen = _choose(times, np.sqrt(shape_rows) / times.min(1), [separate], budget + 1)
-    return [Bucket(int(shape_tokens[i]), 0, int(shape_rows[i])) for i in chosen if i != separate]
+    return [Bucket(int(shape_tokens[i]), 0, int(shape_rows[i])) for i in chosen if i != separate][:budget]
 
 
 def _best_alone(times: Floats, weights: Floats) -> int:

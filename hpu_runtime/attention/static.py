@@ -102,14 +102,17 @@ class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
         tiles = []
         for start in range(0, tokens, tile):
             stop = min(start + tile, tokens)
-            parts = (query[start:stop], key[: context + stop], value[: context + stop])
-            attended = self.dense(*(part.transpose(0, 1)[None] for part in parts), meta.prompt_bias(start, stop))
-            tiles.append(attended[0].transpose(0, 1))
+            seen = slice(context + stop)
+            tiles.append(self.dense(query[start:stop], key[seen], value[seen], meta.prompt_bias(start, stop)))
         return torch.cat(tiles)
 
-    def dense(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, /) -> Tensor:
-        """Masked attention over [1, heads, tokens, size]."""
-        return F.scaled_dot_product_attention(query, key, value, bias[None, None], scale=self.scale, enable_gqa=True)
+    def dense(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+        """Attention under a mask of [queries, keys]."""
+        # The key heads act as a batch, since fewer of torch's fused kernels take grouped heads.
+        query = query.unflatten(1, (self.spec.num_kv_heads, -1)).permute(1, 2, 0, 3)
+        key, value = (x.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
+        attended = F.scaled_dot_product_attention(query, key, value, bias[None, None], scale=self.scale)
+        return attended.permute(2, 0, 1, 3).flatten(1, 2)
 
     def _decode(self, query: Tensor, caches: Caches, meta: HPUAttentionMetadataV1) -> Tensor:
         """Attend within each listed block, then weigh the blocks of each row against one another."""

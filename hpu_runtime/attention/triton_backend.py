@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from graphs import Bucket
 from graphs.bucket import Ints
@@ -22,7 +21,7 @@ from hpu_runtime.attention.backend import (
 )
 from hpu_runtime.attention.triton_kernels import WORK_FIELDS, decode_kernel, prefill_kernel, write_kernel
 from hpu_runtime.core.arrays import padded, ramps
-from hpu_runtime.core.cache_spec import AttentionSpec
+from hpu_runtime.core.cache_spec import SPARE, AttentionSpec
 from hpu_runtime.platforms.interface import Platform
 
 # A shorter piece of a decode row costs more to merge than it saves.
@@ -33,6 +32,7 @@ _SHORTEST_PIECE = 128
 class TritonAttentionMetadata:
     work: Tensor  # [items, WORK_FIELDS], in the order that the kernel loads them; an item of zeros does nothing
     block_list: Tensor  # each request's visible blocks, joined
+    items: Tensor | None = None  # prompts: how many items are in use
     arrivals: Tensor | None = None  # decode: finished pieces of each row and head, 0 between launches
 
 
@@ -50,27 +50,31 @@ class TritonAttentionBuilder(AttentionBuilder[TritonAttentionMetadata]):
     def ragged_sizes(self, bucket: Bucket, longest_request_blocks: int) -> dict[str, int]:
         decode_blocks = min(longest_request_blocks, self.spec.block_span or longest_request_blocks)
         return {
-            "prefill.block_list": bucket.prompts * longest_request_blocks,
+            "prefill.block_list": bucket.prompts * longest_request_blocks + 1,
             "decode.block_list": bucket.decode_rows * decode_blocks,
         }
 
     def prefill_arrays(self, prompts: Requests, bucket: Bucket) -> dict[str, Ints]:
         group = self.spec.num_heads // self.spec.num_kv_heads
         block_list, offsets, origins = self._list_blocks(prompts)
-        # The filler is one more prompt. It has no keys, and so comes out as zeros.
+        # The filler is one more prompt, whose one key is in the spare block.
         real = len(prompts.counts)
         lengths = np.append(prompts.counts, bucket.prompt_tokens - prompts.counts.sum())
         tiles = -(-lengths * group // self._tile_rows)
         owner = np.arange(real + 1).repeat(tiles)
         first_rows = ramps(0, tiles) * self._tile_rows
         contexts = np.append(prompts.starts - origins, 0)[owner]
-        stops = (contexts + np.minimum(-(-(first_rows + self._tile_rows) // group), lengths[owner])) * (owner < real)
-        first_tokens = (lengths.cumsum() - lengths)[owner]
-        work = np.stack((lengths[owner], first_tokens, first_rows, contexts, stops, np.append(offsets, 0)[owner]), 1)
-        items = -(-bucket.prompt_tokens * group // self._tile_rows) + bucket.prompts
-        # Longest first, so that the short ones fill the end.
-        work = work[np.argsort(-stops, kind="stable")]
-        return {"work": padded(work.ravel(), items * WORK_FIELDS.value), "block_list": block_list}
+        stops = contexts + np.minimum(-(-(first_rows + self._tile_rows) // group), lengths[owner])
+        stops[owner == real] = 1
+        first_tokens, offsets = (lengths.cumsum() - lengths)[owner], np.append(offsets, len(block_list))[owner]
+        work = np.stack((lengths[owner], first_tokens, first_rows, contexts, stops, offsets), 1)
+        capacity = -(-bucket.prompt_tokens * group // self._tile_rows) + bucket.prompts
+        return {
+            # Longest first, so that the short ones fill the end.
+            "work": padded(work[np.argsort(-stops, kind="stable")].ravel(), capacity * WORK_FIELDS.value),
+            "items": np.array([len(work)]),
+            "block_list": np.append(block_list, SPARE),
+        }
 
     def decode_arrays(self, rows: Requests, bucket: Bucket) -> dict[str, Ints]:
         """Cut the rows into pieces of about equal length, so that one long row keeps the whole device busy."""
@@ -99,12 +103,14 @@ class TritonAttentionBuilder(AttentionBuilder[TritonAttentionMetadata]):
         return block_list, counts.cumsum() - counts, first * size
 
     def prefill_metadata(self, tensors: Mapping[str, Tensor]) -> TritonAttentionMetadata:
-        return TritonAttentionMetadata(tensors["work"].view(-1, WORK_FIELDS.value), tensors["block_list"])
+        return TritonAttentionMetadata(
+            tensors["work"].view(-1, WORK_FIELDS.value), tensors["block_list"], tensors["items"]
+        )
 
     def decode_metadata(self, tensors: Mapping[str, Tensor]) -> TritonAttentionMetadata:
         work = tensors["work"].view(-1, WORK_FIELDS.value)
         arrivals = work.new_zeros(len(tensors["input_positions"]), self.spec.num_kv_heads)
-        return TritonAttentionMetadata(work, tensors["block_list"], arrivals)
+        return TritonAttentionMetadata(work, tensors["block_list"], arrivals=arrivals)
 
 
 class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
@@ -127,13 +133,18 @@ class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
     def _prefill(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:
         spec = self.spec
         tiles = triton_tiles.prefill_tiles(spec, query.dtype, query.device)
-        whole = [
-            TensorDescriptor.from_tensor(cache.flatten(1), [tiles.keys, spec.head_dim]) if tiles.bulk_copies else cache
-            for cache in caches
-        ]
+        if tiles.specialized:
+            from hpu_runtime.attention import hopper_prefill
+
+            hopper_prefill.prefill_kernel[(triton_tiles.processors(query.device),)](
+                query, *(hopper_prefill.tile_descriptor(cache, tiles.keys) for cache in caches), out,
+                meta.work, meta.items, meta.block_list, query.stride(0), *self._shared_arguments()[:3],
+                spec.block_size, tiles.stages, num_warps=tiles.warps, maxnreg=hopper_prefill.REGISTERS,
+            )  # fmt: skip
+            return
         prefill_kernel[(len(meta.work) * spec.num_kv_heads,)](
-            query, *caches, *whole, out, meta.work, meta.block_list, query.stride(0), *self._shared_arguments(),
-            spec.window, tiles.rows, tiles.keys, tiles.bulk_copies, maxnreg=tiles.registers, num_warps=tiles.warps, num_stages=tiles.stages,
+            query, *caches, out, meta.work, meta.block_list, query.stride(0), *self._shared_arguments(),
+            spec.window, tiles.rows, tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
 
     def _decode(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 WORK_FIELDS = tl.constexpr(6)
 # Finite, so that a row which has seen no key yet subtracts to 0 rather than NaN.
-_NO_SCORE = tl.constexpr(-1e38)
+NO_SCORE = tl.constexpr(-1e38)
 
 
 @triton.jit
@@ -47,7 +47,6 @@ def _attend(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
-    BULK: tl.constexpr,
 ) -> tl.tuple:
     """Fold the keys from `start`, a multiple of KEYS, to `stop` into a running softmax.
 
@@ -59,20 +58,16 @@ def _attend(
     for first in range(start, stop, KEYS):
         first = tl.multiple_of(first, KEYS)
         columns = first + tl.arange(0, KEYS)
-        if BULK:
-            slot = tl.load(blocks + first // BLOCK) * BLOCK + first % BLOCK
-            keys = key_cache.load([slot, kv_head * SIZE])
+        if BLOCK % KEYS == 0:
+            slots = tl.load(blocks + first // BLOCK).to(tl.int64) * BLOCK + first % BLOCK + tl.arange(0, KEYS)
         else:
-            if BLOCK % KEYS == 0:
-                slots = tl.load(blocks + first // BLOCK).to(tl.int64) * BLOCK + first % BLOCK + tl.arange(0, KEYS)
-            else:
-                slots = tl.load(blocks + columns // BLOCK, columns < stop, 0).to(tl.int64) * BLOCK + columns % BLOCK
-            offsets = (slots[:, None] * KV_HEADS + kv_head) * SIZE + dims
-            # What no row sees is not even loaded: a zero weight times NaN is still NaN.
-            loaded = dims < SIZE
-            if bounds is not None:
-                loaded = loaded & ((columns >= bounds[0]) & (columns < stop))[:, None]
-            keys = tl.load(key_cache + offsets, loaded, 0.0)
+            slots = tl.load(blocks + columns // BLOCK, columns < stop, 0).to(tl.int64) * BLOCK + columns % BLOCK
+        offsets = (slots[:, None] * KV_HEADS + kv_head) * SIZE + dims
+        # What no row sees is not even loaded: a zero weight times NaN is still NaN.
+        loaded = dims < SIZE
+        if bounds is not None:
+            loaded = loaded & ((columns >= bounds[0]) & (columns < stop))[:, None]
+        keys = tl.load(key_cache + offsets, loaded, 0.0)
         scores = tl.dot(query, keys.T, input_precision="ieee")
         if bounds is not None:
             scores = tl.where((columns[None, :] >= bounds[1]) & (columns[None, :] <= bounds[2]), scores, -float("inf"))
@@ -81,17 +76,14 @@ def _attend(
         decay = tl.exp2(maximum - new_maximum)
         weight = weight * decay + tl.sum(weights, 1)
         maximum = new_maximum
-        if BULK:  # noqa: SIM108 (Triton compiles both arms of an expression)
-            values = value_cache.load([slot, kv_head * SIZE])
-        else:
-            values = tl.load(value_cache + offsets, loaded, 0.0)
+        values = tl.load(value_cache + offsets, loaded, 0.0)
         total = tl.dot(weights.to(query.dtype), values, total * decay[:, None], input_precision="ieee")
     return total, maximum, weight
 
 
 @triton.jit
 def _empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    return tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], _NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    return tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
 
 
 @triton.jit
@@ -99,8 +91,6 @@ def prefill_kernel(
     query: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
-    key_tiles: tl.tensor,
-    value_tiles: tl.tensor,
     out: tl.tensor,
     work: tl.tensor,
     block_list: tl.tensor,
@@ -114,7 +104,6 @@ def prefill_kernel(
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    BULK: tl.constexpr,
 ) -> None:
     item = work + tl.program_id(0) // KV_HEADS * WORK_FIELDS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -141,18 +130,16 @@ def prefill_kernel(
         shared_start = tl.cdiv(tl.maximum(stop - WINDOW, 0), KEYS) * KEYS
         bounds = (oldest, positions - WINDOW + 1, positions)
         edge = oldest // KEYS * KEYS, tl.minimum(shared_start, stop)
-        state = _attend(
-            state, queries, caches, blocks, kv_head, scale, *edge, bounds, KV_HEADS, SIZE, BLOCK, KEYS, False
-        )
+        state = _attend(state, queries, caches, blocks, kv_head, scale, *edge, bounds, KV_HEADS, SIZE, BLOCK, KEYS)
     shared_stop = tl.maximum(tl.minimum(first_position + 1, stop) // KEYS * KEYS, shared_start)
     state = _attend(
-        state, queries, (key_tiles, value_tiles), blocks, kv_head, scale, shared_start, shared_stop, None,
-        KV_HEADS, SIZE, BLOCK, KEYS, BULK,
+        state, queries, caches, blocks, kv_head, scale, shared_start, shared_stop, None,
+        KV_HEADS, SIZE, BLOCK, KEYS,
     )  # fmt: skip
     total, _, weight = _attend(
-        state, queries, caches, blocks, kv_head, scale, shared_stop, stop, bounds, KV_HEADS, SIZE, BLOCK, KEYS, False
+        state, queries, caches, blocks, kv_head, scale, shared_stop, stop, bounds, KV_HEADS, SIZE, BLOCK, KEYS
     )
-    attended = total * (1 / tl.where(weight > 0, weight, 1.0))[:, None]
+    attended = total * (1 / weight)[:, None]
     tl.store(out + tokens * (KV_HEADS * GROUP * SIZE) + within, attended, inside)
 
 
@@ -189,7 +176,7 @@ def decode_kernel(
     queries = tl.load(query + row * query_stride + kv_head * GROUP * SIZE + within, inside, 0.0)
     total, maximum, weight = _attend(
         _empty_state(ROWS, WIDTH), queries, (key_cache, value_cache), blocks, kv_head, scale,
-        start // KEYS * KEYS, stop, (start, start, stop - 1), KV_HEADS, SIZE, BLOCK, KEYS, False,
+        start // KEYS * KEYS, stop, (start, start, stop - 1), KV_HEADS, SIZE, BLOCK, KEYS,
     )  # fmt: skip
     weight = tl.where(weight > 0, weight, 1.0)
     out += (row * KV_HEADS + kv_head) * GROUP * SIZE
@@ -227,7 +214,7 @@ def _merge(
         entries = some * KV_HEADS * GROUP + heads[None, :]
         present = (some < pieces) & (heads < GROUP)[None, :]
         # Other processors wrote these, so read past this one's L1.
-        logs = tl.load(log_weights + entries, present, _NO_SCORE, cache_modifier=".cg")
+        logs = tl.load(log_weights + entries, present, NO_SCORE, cache_modifier=".cg")
         inside = present[:, :, None] & (dims < SIZE)[None, None, :]
         parts = tl.load(outputs + entries[:, :, None] * SIZE + dims[None, None, :], inside, 0.0, cache_modifier=".cg")
         new_maximum = tl.maximum(maximum, tl.max(logs, 0))

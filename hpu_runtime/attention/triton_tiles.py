@@ -1,11 +1,15 @@
 """Tile sizes of the Triton attention kernels, as functions of shapes. Nothing is tuned while serving."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 import triton
 
 from hpu_runtime.core.cache_spec import AttentionSpec
+
+# Gluon is experimental and changes between releases. These are the ones that our kernel has run on.
+_GLUON_RELEASES = ("3.6.",)
 
 
 @dataclass(frozen=True)
@@ -14,8 +18,7 @@ class Tiles:
     keys: int
     warps: int
     stages: int
-    bulk_copies: bool = False  # whole tiles come through Hopper's tensor memory accelerator
-    registers: int | None = None
+    specialized: bool = False  # the warp-specialised kernel of hopper_prefill.py
 
 
 def padded_head(spec: AttentionSpec) -> int:
@@ -31,17 +34,23 @@ def _tuned(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> boo
 def prefill_tiles(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> Tiles:
     if not _tuned(spec, dtype, device):
         return Tiles(rows=64 if dtype.itemsize == 2 else 32, keys=32, warps=4, stages=2)
-    return Tiles(rows=128, keys=64, warps=8, stages=3)
+    whole_tiles = spec.block_size % 64 == 0 and spec.head_dim in (64, 128) and spec.window is None
+    if whole_tiles and triton.__version__.startswith(_GLUON_RELEASES):
+        return Tiles(rows=128, keys=math.gcd(spec.block_size, 128), warps=4, stages=2, specialized=True)
+    return Tiles(rows=128, keys=128, warps=8, stages=5)
 
 
 def decode_tiles(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> Tiles:
     rows = max(16, triton.next_power_of_2(spec.num_heads // spec.num_kv_heads))
     if not _tuned(spec, dtype, device):
         return Tiles(rows, keys=32, warps=4, stages=2)
-    return Tiles(rows, keys=64, warps=4, stages=3)
+    return Tiles(rows, keys=32, warps=2, stages=5)
+
+
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
 def decode_pieces(spec: AttentionSpec, device: torch.device) -> int:
     """How many equal pieces of a batch's keys fill the device."""
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
-    return max(1, 2 * processors // spec.num_kv_heads)
+    return max(1, 2 * processors(device) // spec.num_kv_heads)

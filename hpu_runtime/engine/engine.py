@@ -35,7 +35,7 @@ class Engine:
         by_request = {completion.request: completion for completion in completions}
         for request in by_request:
             scheduler.add(request)
-        in_flight: deque[tuple[Callable[[], StepResult], Mapping[int, Request]]] = deque()
+        in_flight: deque[tuple[Callable[[], StepResult], dict[int, Request]]] = deque()
         while scheduler.has_work or in_flight:
             if scheduler.has_work:
                 step, requests = scheduler.schedule()

@@ -24,7 +24,7 @@ class PromptReader:
 
     def read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         """The prompt's text, if it has one, and its token ids."""
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        fields: Mapping[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else prompt
         keys = set(fields) if isinstance(fields, Mapping) else set()
         if keys and keys <= {"prompt_token_ids", "prompt"} and fields.get("prompt_token_ids") is not None:
             text, token_ids = fields.get("prompt"), fields["prompt_token_ids"]

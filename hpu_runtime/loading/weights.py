@@ -18,15 +18,17 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def locate_weights(model: nn.Module, shards: Sequence[Path], harmless_extras: tuple[str, ...]) -> dict[str, Path]:
+def locate_weights(
+    model: nn.Module, shards: Sequence[Path], harmless_extras: tuple[str, ...], tied_copies: Mapping[str, str]
+) -> dict[str, Path]:
     """The shard of each weight, after checking all the headers against the model, which needs no memory yet."""
     wanted = {name: target for layer in _layers(model) for name, target in layer.checkpoint_slices()}
     found: dict[str, Path] = {}
-    unexplained = []
+    extras: dict[str, Path] = {}
     for shard in shards:
         for name, shape, dtype in _header(shard):
             if name not in wanted:
-                unexplained += [] if name.endswith(harmless_extras) else [name]
+                extras[name] = shard
             elif shape != list(wanted[name].shape):
                 raise InputError(
                     f"{name} in {shard.name} has shape {shape}, but config.json implies {list(wanted[name].shape)}; "
@@ -40,7 +42,15 @@ def locate_weights(model: nn.Module, shards: Sequence[Path], harmless_extras: tu
                 found[name] = shard
     if missing := wanted.keys() - found.keys():
         raise InputError(f"the checkpoint lacks {_some(missing)}; download it again, or check its config.json")
-    if unexplained:
+    for copy in extras.keys() & tied_copies.keys():
+        if not torch.equal(
+            _first_rows(extras.pop(copy), copy), _first_rows(found[tied_copies[copy]], tied_copies[copy])
+        ):
+            raise InputError(
+                f"config.json ties {copy} to {tied_copies[copy]}, but the checkpoint's two differ; "
+                "set tie_word_embeddings to false to use both, or remove the first"
+            )
+    if unexplained := [name for name in extras if not name.endswith(harmless_extras)]:
         raise InputError(
             f"the checkpoint holds {_some(unexplained)}, which the model in config.json has no use for; "
             "use the config.json that was published with these weights, or remove them"
@@ -75,6 +85,11 @@ def _header(shard: Path) -> Iterator[tuple[str, list[int], str]]:
                 yield name, entry.get_shape(), entry.get_dtype()
     except (SafetensorError, OSError) as error:
         raise InputError(f"{shard} is truncated or damaged ({error}); download it again") from error
+
+
+def _first_rows(shard: Path, name: str) -> Tensor:
+    with safe_open(shard, framework="pt") as file:
+        return file.get_tensor(name)[:1024].float()
 
 
 def _randomize(target: Tensor, generator: torch.Generator) -> None:

@@ -81,8 +81,10 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    # Tensors that published checkpoints carry and nothing needs: old rotary tables, and the copy of a tied head.
-    harmless_extras = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "lm_head.weight")
+    # Old checkpoints carry their rotary tables, which are computed here instead.
+    harmless_extras = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+    # A checkpoint with a tied head may store it anyway.
+    tied_copies = (("lm_head.weight", "model.embed_tokens.weight"),)
 
     def __init__(self, context: BuildContext, config: ModelConfig) -> None:
         super().__init__()
@@ -101,7 +103,8 @@ class Decoder(nn.Module):
         embedded = self.embedding(token_ids)
         if self.config.embedding_scale != 1:
             embedded = embedded * self.config.embedding_scale
-        return (torch.zeros_like(embedded), embedded), PassContext(*self.rotary(positions), metadata)
+        cos, sin = self.rotary(positions)
+        return (torch.zeros_like(embedded), embedded), PassContext(cos, sin, metadata)
 
     def epilogue(self, stream: Stream) -> Tensor:
         return self.norm.of_sum(*stream, self.config.residual_scale)[0]

@@ -36,7 +36,7 @@ class CudaPlatform(Platform):
         self._pool = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream(self.device)
         gc.collect()
-        self._free_at_start = self._memory()[0]
+        self._reserved_by_others = self._reserved()
 
     @staticmethod
     def is_present() -> bool:
@@ -51,19 +51,19 @@ class CudaPlatform(Platform):
         return torch.bfloat16
 
     def room(self, utilization: float) -> int:
-        free, total = self._memory()
-        return min(free, int(total * utilization) - (self._free_at_start - free))
+        own = self._reserved() - self._reserved_by_others
+        free, total = torch.cuda.mem_get_info(self.device)
+        return min(free, int(total * utilization) - own)
 
-    def _memory(self) -> tuple[int, int]:
+    def _reserved(self) -> int:
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)
+        return torch.cuda.memory_reserved(self.device)
 
     def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
         peak = 0
         for graph in largest:
-            torch.cuda.empty_cache()
+            before = self._reserved()
             torch.cuda.reset_peak_memory_stats(self.device)
-            before = torch.cuda.memory_reserved(self.device)
             graph()
             peak = max(peak, torch.cuda.max_memory_reserved(self.device) - before)
         # Once for the graphs' pool, and once for the trial run that precedes each capture.

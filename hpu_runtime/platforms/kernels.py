@@ -62,7 +62,7 @@ class Kernels:
             if operation.name in self._overrides:
                 require_choice(f"kernels for {operation.name}", wanted, operation.implementations)
             wanted = "static"
-        objections = {}
+        objections: dict[str, str] = {}
         for name in operation.implementations if wanted == "auto" else [wanted]:
             implementation = operation.implementations[name]
             objection = implementation.objection(self, case)

@@ -1,6 +1,6 @@
 """The small graphs that follow the body: logits, samplers and log-probabilities, at a few fixed sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -54,7 +54,7 @@ class Head:
         }
         self._history_input = platform.zeros((1 + 2 * vocab_size,), torch.float32)
 
-    def graphs(self) -> dict[str, Callable[[], Graph]]:
+    def graphs(self) -> dict[Hashable, Callable[[], Graph]]:
         """For each graph's name, a function that puts padding in its inputs and returns it."""
         families = {
             "general": self._general,
@@ -62,7 +62,7 @@ class Head:
             "logits": self._logits,
             "greedy": self._greedy,
         }
-        makers: dict[str, Callable[[], Graph]] = {
+        makers: dict[Hashable, Callable[[], Graph]] = {
             f"{name} {size}": partial(self._padded, family, size)
             for size in reversed(self.sizes)
             for name, family in families.items()

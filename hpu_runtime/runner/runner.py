@@ -52,7 +52,7 @@ class Runner:
     def execute(self, step: Step) -> Callable[[], StepResult]:
         """Queue the step on the device. Calling the result waits for it."""
         self._update(step)
-        scores = []
+        scores: list[Callable[[], Scores]] = []
         for bucket, batch in self._cover(step):
             graph = self.graphs[bucket]
             self._body.upload(batch, bucket)

@@ -45,7 +45,9 @@ def start_runner(
             "use a smaller model or a 16-bit dtype, free some memory, or raise gpu_memory_utilization"
         )
     dummy = settings.load_format == "dummy"
-    located = None if dummy else locate_weights(model, checkpoint.shards(), model.harmless_extras)
+    located = (
+        None if dummy else locate_weights(model, checkpoint.shards(), model.harmless_extras, dict(model.tied_copies))
+    )
     try:
         load_weights(model, platform.device, located, progress)
         runner = Runner(blueprint, capture=not settings.enforce_eager)
