@@ -2,9 +2,11 @@ import os
 
 import pytest
 
+KERNELS = {"cpu": ["static", "triton", "auto"], "cuda": ["static", "triton"]}
+
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="the platform that the tests run on")
+    parser.addoption("--device", default="cpu", choices=KERNELS, help="the platform that the tests run on")
 
 
 def pytest_configure(config):
@@ -38,7 +40,12 @@ def platform(device):
     return open_platform(device)
 
 
-@pytest.fixture(params=["static", "triton"])
+def pytest_generate_tests(metafunc):
+    if "kernels" in metafunc.fixturenames:
+        metafunc.parametrize("kernels", KERNELS[metafunc.config.getoption("device")], indirect=True)
+
+
+@pytest.fixture
 def kernels(request):
     if request.param == "triton":
         pytest.importorskip("triton", reason="Triton is published for Linux only")

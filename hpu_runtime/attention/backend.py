@@ -95,6 +95,30 @@ class AttentionBuilder(MetadataBuilder, Generic[Metadata]):
     def decode_metadata(self, tensors: Mapping[str, Tensor]) -> Metadata: ...
 
 
+class UnpaddedBlocksBuilder(AttentionBuilder[Metadata]):
+    """For kernels that read lengths from tensors, so that no shape depends on block counts."""
+
+    @property
+    def block_span(self) -> int:
+        return 0
+
+    def ragged_sizes(self, bucket: Bucket, longest_request_blocks: int) -> dict[str, int]:
+        decode_blocks = min(longest_request_blocks, self.spec.block_span or longest_request_blocks)
+        return {
+            # One more for the spare block, which filler may list.
+            "prefill.block_list": bucket.prompts * longest_request_blocks + 1,
+            "decode.block_list": bucket.decode_rows * decode_blocks,
+        }
+
+    def list_blocks(self, requests: Requests) -> tuple[Ints, Ints, Ints]:
+        """The block list, where each request's blocks begin in it, and the position at which they begin."""
+        size = self.spec.block_size
+        first = self.first_visible(requests.starts) // size
+        counts = (requests.starts + requests.counts + size - 1) // size - first
+        block_list = requests.block_table[requests.rows.repeat(counts), ramps(first, counts)]
+        return block_list, counts.cumsum() - counts, first * size
+
+
 class AttentionImpl(ABC, Generic[Metadata]):
     """Queries are [tokens, heads, size], keys and values [tokens, kv_heads, size], caches [slots, kv_heads, size]."""
 

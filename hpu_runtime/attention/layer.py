@@ -8,7 +8,7 @@ from torch import Tensor
 from hpu_runtime.attention.backend import AttentionBackend
 from hpu_runtime.core.cache_spec import AttentionSpec
 from hpu_runtime.layers.context import BuildContext, CachingLayer, MetadataBuilder
-from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, triton_objection
+from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, cpu_objection, triton_objection
 
 _LARGEST_TRITON_HEAD = 256
 
@@ -23,6 +23,7 @@ ATTENTION: Operation[type[AttentionBackend]] = Operation(
     "attention",
     {
         "triton": Implementation("hpu_runtime.attention.triton_backend:TritonAttentionBackend", _triton_objection),
+        "ragged": Implementation("hpu_runtime.attention.cpu_backend:CpuAttentionBackend", cpu_objection),
         "static": Implementation("hpu_runtime.attention.static:HPUAttentionBackendV1"),
     },
 )

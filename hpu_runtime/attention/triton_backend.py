@@ -1,4 +1,4 @@
-"""Attention through the Triton kernels. They read lengths from tensors, so no shape depends on block counts."""
+"""Attention through the Triton kernels."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,11 @@ from graphs.bucket import Ints
 from hpu_runtime.attention import triton_tiles
 from hpu_runtime.attention.backend import (
     AttentionBackend,
-    AttentionBuilder,
     AttentionImpl,
     Caches,
     PassAttention,
     Requests,
+    UnpaddedBlocksBuilder,
 )
 from hpu_runtime.attention.triton_kernels import WORK_FIELDS, decode_kernel, prefill_kernel, write_kernel
 from hpu_runtime.core.arrays import padded, ramps
@@ -36,27 +36,16 @@ class TritonAttentionMetadata:
     arrivals: Tensor | None = None  # decode: finished pieces of each row and head, 0 between launches
 
 
-class TritonAttentionBuilder(AttentionBuilder[TritonAttentionMetadata]):
+class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
     def __init__(self, spec: AttentionSpec, dtype: torch.dtype, platform: Platform) -> None:
         super().__init__(spec, dtype, platform)
         self._tile_rows = triton_tiles.prefill_tiles(spec, dtype, platform.device).rows
         self._tile_keys = triton_tiles.decode_tiles(spec, dtype, platform.device).keys
         self._pieces = triton_tiles.decode_pieces(spec, platform.device)
 
-    @property
-    def block_span(self) -> int:
-        return 0
-
-    def ragged_sizes(self, bucket: Bucket, longest_request_blocks: int) -> dict[str, int]:
-        decode_blocks = min(longest_request_blocks, self.spec.block_span or longest_request_blocks)
-        return {
-            "prefill.block_list": bucket.prompts * longest_request_blocks + 1,
-            "decode.block_list": bucket.decode_rows * decode_blocks,
-        }
-
     def prefill_arrays(self, prompts: Requests, bucket: Bucket) -> dict[str, Ints]:
         group = self.spec.num_heads // self.spec.num_kv_heads
-        block_list, offsets, origins = self._list_blocks(prompts)
+        block_list, offsets, origins = self.list_blocks(prompts)
         # The filler is one more prompt, whose one key is in the spare block.
         real = len(prompts.counts)
         lengths = np.append(prompts.counts, bucket.prompt_tokens - prompts.counts.sum())
@@ -78,7 +67,7 @@ class TritonAttentionBuilder(AttentionBuilder[TritonAttentionMetadata]):
 
     def decode_arrays(self, rows: Requests, bucket: Bucket) -> dict[str, Ints]:
         """Cut the rows into pieces of about equal length, so that one long row keeps the whole device busy."""
-        block_list, offsets, origins = self._list_blocks(rows)
+        block_list, offsets, origins = self.list_blocks(rows)
         starts = padded(self.first_visible(rows.starts) - origins, bucket.decode_rows)
         stops = padded(rows.starts + 1 - origins, bucket.decode_rows)
         first_tiles = starts // self._tile_keys
@@ -93,14 +82,6 @@ class TritonAttentionBuilder(AttentionBuilder[TritonAttentionMetadata]):
         work = np.stack((pieces[row], row, first_pieces, *bounds, padded(offsets, bucket.decode_rows)[row]), 1)
         items = bucket.decode_rows + self._pieces
         return {"work": padded(work.ravel(), items * WORK_FIELDS.value), "block_list": block_list}
-
-    def _list_blocks(self, requests: Requests) -> tuple[Ints, Ints, Ints]:
-        """The block list, where each request's blocks begin in it, and the position at which they begin."""
-        size = self.spec.block_size
-        first = self.first_visible(requests.starts) // size
-        counts = (requests.starts + requests.counts + size - 1) // size - first
-        block_list = requests.block_table[requests.rows.repeat(counts), ramps(first, counts)]
-        return block_list, counts.cumsum() - counts, first * size
 
     def prefill_metadata(self, tensors: Mapping[str, Tensor]) -> TritonAttentionMetadata:
         return TritonAttentionMetadata(

@@ -10,7 +10,7 @@ from hpu_runtime.platforms.kernels import Implementation, Operation, triton_obje
 
 def gated_silu(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    return F.silu(gate).mul_(up)
 
 
 GATED_SILU: Operation[Callable[[Tensor], Tensor]] = Operation(

@@ -1,49 +1,36 @@
 """Linear layers and the embedding."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_runtime.layers.context import BuildContext, Loadable
-from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation
+from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, cpu_objection
 
 
-class StaticMatmul:
-    @staticmethod
-    def pack(weight: Tensor) -> Tensor:
-        return weight
+class StaticMatmul(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
 
-    @staticmethod
-    def apply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight, bias)
-
-
-class OneDnnMatmul(StaticMatmul):
-    """Plain `F.linear` repacks the weight on every call, which takes most of a small batch's time."""
-
-    @staticmethod
-    def pack(weight: Tensor) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-
-    @staticmethod
-    def apply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
 
 
-def _onednn_objection(kernels: Kernels, case: object) -> str | None:
-    if kernels.platform.name != "cpu" or kernels.dtype != torch.float32:
-        return "needs float32 on the CPU"
+def _packing_objection(kernels: Kernels, case: object) -> str | None:
     if not torch.backends.mkldnn.is_available() or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return "needs an x86 build of torch with oneDNN"
-    return None
+    return cpu_objection(kernels) or (None if kernels.dtype == torch.float32 else "needs float32")
 
 
-LINEAR: Operation[type[StaticMatmul]] = Operation(
+# Each turns a loaded weight and bias into a function of the input.
+LINEAR: Operation[Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]] = Operation(
     "linear",
     {
-        "onednn": Implementation(f"{__name__}:OneDnnMatmul", _onednn_objection),
+        "packed": Implementation("hpu_runtime.layers.cpu_matmul:pack", _packing_objection),
         "static": Implementation(f"{__name__}:StaticMatmul"),
     },
 )
@@ -55,7 +42,7 @@ class Linear(Loadable):
     def __init__(self, context: BuildContext, inputs: int, parts: Mapping[str, int], bias: bool = False) -> None:
         super().__init__()
         self._parts = parts
-        self._matmul = context.kernels.choose(LINEAR)
+        self._prepare = context.kernels.choose(LINEAR)
         self.weight = context.weight(sum(parts.values()), inputs)
         self.bias = context.weight(sum(parts.values())) if bias else None
 
@@ -65,25 +52,28 @@ class Linear(Loadable):
                 yield f"{name}.{kind}", rows
 
     def finish_loading(self) -> None:
-        self.weight = nn.Parameter(self._matmul.pack(self.weight.data), requires_grad=False)
+        self.matmul = self._prepare(self.weight, self.bias)
+        del self.weight, self.bias  # the matmul keeps them, in its own form
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._matmul.apply(x, self.weight, self.bias)
+        return self.matmul(x)
 
 
 class Embedding(Loadable):
-    def __init__(self, context: BuildContext, name: str, vocab_size: int, hidden_size: int) -> None:
+    """With `tied`, it is the model's head as well: `project` gives logits."""
+
+    def __init__(self, context: BuildContext, name: str, vocab_size: int, hidden_size: int, tied: bool) -> None:
         super().__init__()
         self._name = name
-        self._matmul = context.kernels.choose(LINEAR)
+        self._prepare = context.kernels.choose(LINEAR) if tied else None
         self.weight = context.weight(vocab_size, hidden_size)
 
     def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
         yield f"{self._name}.weight", self.weight
 
+    def finish_loading(self) -> None:
+        if self._prepare is not None:
+            self.project = self._prepare(self.weight, None)
+
     def forward(self, token_ids: Tensor) -> Tensor:
         return self.weight.index_select(0, token_ids)
-
-    def project(self, hidden: Tensor) -> Tensor:
-        """Logits, for a model whose head is tied to its embedding."""
-        return self._matmul.apply(hidden, self.weight, None)

@@ -16,7 +16,7 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
     def turn(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
-        return x * cos + torch.cat((-high, low), dim=-1) * sin
+        return torch.cat((-high, low), dim=-1).mul_(sin).add_(x * cos)
 
     return turn(query), turn(key)
 

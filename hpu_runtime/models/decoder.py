@@ -89,7 +89,9 @@ class Decoder(nn.Module):
     def __init__(self, context: BuildContext, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.embedding = Embedding(context, "model.embed_tokens", config.vocab_size, config.hidden_size)
+        self.embedding = Embedding(
+            context, "model.embed_tokens", config.vocab_size, config.hidden_size, config.tie_word_embeddings
+        )
         self.rotary = RotaryTable(context, config.rope, config.head_dim)
         self.blocks = nn.ModuleList(
             Block(context, config, f"model.layers.{index}", window) for index, window in enumerate(config.windows)

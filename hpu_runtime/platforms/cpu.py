@@ -18,7 +18,7 @@ class CpuPlatform(Platform):
     name = "cpu"
     traits = Traits(
         max_num_seqs=64,
-        max_num_batched_tokens=1024,
+        max_num_batched_tokens=512,
         runs_ahead=False,
         mixed_passes=False,
         flops=1.5e11,

@@ -15,7 +15,7 @@ from hpu_runtime.platforms.interface import Platform
 Kernel = TypeVar("Kernel")
 
 OPERATIONS = ("attention", "linear", "norm", "rotary", "activation", "sampling")
-_FAMILIES = ("auto", "static", "triton", "onednn")
+_FAMILIES = ("auto", "static", "triton", "ragged", "packed")
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,10 @@ class Kernels:
 
     def asked_for(self, family: str) -> bool:
         return family in (self._family, *self._overrides.values())
+
+
+def cpu_objection(kernels: Kernels, case: object = None) -> str | None:
+    return None if kernels.platform.name == "cpu" else "needs the CPU"
 
 
 def triton_objection(kernels: Kernels, case: object = None) -> str | None:

@@ -48,7 +48,7 @@ class Runner:
         self.passes: Counter[Bucket] = Counter()
         self.computed_tokens = self.padding_tokens = 0
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def execute(self, step: Step) -> Callable[[], StepResult]:
         """Queue the step on the device. Calling the result waits for it."""
         self._update(step)
@@ -147,6 +147,6 @@ class Runner:
         return scores
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def _build(platform: Platform, make: Callable[[], Graph], capture: bool) -> Graph:
     return platform.capture(make()) if capture else make()

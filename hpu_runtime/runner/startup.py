@@ -32,7 +32,7 @@ class Capacity:
     max_model_len: int
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def start_runner(
     checkpoint: Checkpoint, config: ModelConfig, settings: Settings, platform: Platform, progress: bool
 ) -> tuple[Runner, Capacity]:

@@ -52,7 +52,7 @@ def test_position_9_sees_6_to_9(platform, kernels):
 def test_masked_memory_is_harmless(platform, kernels, phase):
     rig = Rig(platform, kernels, [11], window=4, block_size=4)
     for cache in rig.layer.caches:
-        cache.fill_(torch.nan if kernels == "triton" else 1e30)  # static keeps its caches finite instead
+        cache.fill_(1e30 if kernels == "static" else torch.nan)  # static keeps its caches finite instead
     if phase == "decode":
         rig.preload(0, 10, start=7)
         rig.check(Bucket(0, 0, 2, 5), decodes=[(0, 10)])
@@ -130,7 +130,7 @@ def test_the_shapes_of_real_models(platform, kernels, block_size, window):
     dtype = torch.float16 if platform.name == "cpu" else torch.bfloat16
     rig = Rig(platform, kernels, [700, 90, 900], heads=(8, 2, 128), block_size=block_size, window=window, dtype=dtype)
     for cache in rig.layer.caches:
-        cache.fill_(torch.nan if kernels == "triton" else 1e4)
+        cache.fill_(1e4 if kernels == "static" else torch.nan)
     rig.preload(0, 601)
     rig.preload(2, 899)
     # A first token's output is one value, of up to 4, rounded; later ones also carry the weights' rounding.

@@ -78,7 +78,7 @@ def test_unseeded_requests_differ_but_an_engine_seed_repeats_them(start, checkpo
 
 
 def test_every_sampler_at_every_batch_size_was_warmed(start, checkpoint, kernels):
-    llm = start(checkpoint, kernels=f"static,sampling={kernels}")
+    llm = start(checkpoint, kernels="static,sampling=triton" if kernels == "triton" else kernels)
     before = llm.stats()
     params = [
         {"temperature": 0},

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hpu_runtime.layers.activation import GATED_SILU
+from hpu_runtime.layers.linear import LINEAR
 from hpu_runtime.layers.norm import NORM
 from hpu_runtime.layers.rotary import ROTARY
 from hpu_runtime.platforms.kernels import Kernels
@@ -57,3 +58,14 @@ def test_gated_silu(choose, randn):
     x = randn(3, 2 * 1100)
     gate, up = x.cpu().double().chunk(2, dim=1)
     assert_close(choose(GATED_SILU)(x), gate / (1 + (-gate).exp()) * up)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("largest", [0.1, 6e4, 1e6])
+def test_a_float32_matmul_keeps_its_precision_whatever_the_weights_were_stored_as(choose, randn, stored, largest):
+    x, weight, bias = randn(5, 70), randn(33, 70).mul(0.02), randn(33)
+    weight[0, :3] = torch.tensor([min(largest, torch.finfo(stored).max), 3e-7, 1e-9])
+    weight = weight.to(stored).float()
+    exact_x, exact_weight, exact_bias = exact(x, weight, bias)
+    expected = exact_x @ exact_weight.T + exact_bias
+    torch.testing.assert_close(choose(LINEAR)(weight, bias)(x).cpu().double(), expected, atol=1e-6, rtol=1e-6)

@@ -23,7 +23,7 @@ def test_batches_across_block_chunk_and_bucket_edges(start, checkpoints, family,
         assert tokens[-6:] == checkpoint.logits(tokens).argmax(-1)[-7:-1].tolist()
         assert result.prompt_logprobs[0] is None
         assert all(token in entries for token, entries in zip(tokens[1:], result.prompt_logprobs[1:], strict=False))
-    assert llm.stats().kernels["attention"] == kernels
+    assert llm.stats().kernels["attention"] == kernels.replace("auto", "ragged")
     assert llm.stats().graphs_built_after_warmup == 0
 
 
