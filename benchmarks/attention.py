@@ -66,8 +66,9 @@ class Problem:
 def ours(problem: Problem, kernels: str) -> list[Call]:
     """Attention alone, as for the peer: neither the cache write nor the once-a-pass metadata is timed."""
     platform, dtype = open_platform("cuda"), torch.bfloat16
-    backend = Kernels(platform, dtype, kernels).choose(ATTENTION, SPEC)
-    builder, impl = backend.get_builder_cls()(SPEC, dtype, platform), backend.get_impl_cls()(SPEC, SCALE, platform)
+    chooser = Kernels(platform, dtype, kernels)
+    backend = chooser.choose(ATTENTION, SPEC)
+    builder, impl = backend.get_builder_cls()(SPEC, dtype, platform), backend.get_impl_cls()(SPEC, SCALE, chooser)
     rows, tokens = len(problem.counts), int(problem.counts.sum())
     blocks = int((-(-(problem.starts + problem.decoding) // SPEC.block_size)).sum())
     bucket = Bucket(0, 0, rows, blocks) if problem.decoding else Bucket(tokens, blocks)

@@ -1,5 +1,6 @@
 """Run language models through a small, planned set of static graphs."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from hpu_runtime.core.errors import InputError
@@ -8,14 +9,16 @@ from hpu_runtime.core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from hpu_runtime.engine.llm import LLM
+    from hpu_runtime.engine.warmup import warmup
 
-__all__ = ["LLM", "CompletionOutput", "InputError", "Logprob", "RequestOutput", "SamplingParams", "Stats"]
+__version__ = "0.1.0"
+__all__ = ["LLM", "CompletionOutput", "InputError", "Logprob", "RequestOutput", "SamplingParams", "Stats", "warmup"]
+# These need torch, which takes seconds to import and which --help and bucket planning do without.
+_NEED_TORCH = {"LLM": "hpu_runtime.engine.llm", "warmup": "hpu_runtime.engine.warmup"}
 
 
 def __getattr__(name: str) -> Any:
-    # LLM needs torch, which takes seconds to import and which --help and bucket planning do without.
-    if name == "LLM":
-        from hpu_runtime.engine.llm import LLM
-
-        return LLM
+    if name in _NEED_TORCH:
+        importlib.import_module("hpu_runtime.platforms")  # first, as it imports torch with care
+        return getattr(importlib.import_module(_NEED_TORCH[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-KERNELS = {"cpu": ["static", "triton", "auto"], "cuda": ["static", "triton"]}
+KERNELS = {"cpu": ["static", "triton", "auto"], "cuda": ["static", "triton"], "hpu": ["static", "hpu"]}
 
 
 def pytest_addoption(parser):

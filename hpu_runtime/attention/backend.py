@@ -17,6 +17,7 @@ from hpu_runtime.core.settings import BLOCK_SIZES
 from hpu_runtime.core.step import Batch
 from hpu_runtime.layers.context import MetadataBuilder
 from hpu_runtime.platforms.interface import Platform
+from hpu_runtime.platforms.kernels import Kernels
 
 Metadata = TypeVar("Metadata")
 Caches = tuple[Tensor, Tensor]
@@ -122,10 +123,10 @@ class UnpaddedBlocksBuilder(AttentionBuilder[Metadata]):
 class AttentionImpl(ABC, Generic[Metadata]):
     """Queries are [tokens, heads, size], keys and values [tokens, kv_heads, size], caches [slots, kv_heads, size]."""
 
-    def __init__(self, spec: AttentionSpec, scale: float, platform: Platform) -> None:
+    def __init__(self, spec: AttentionSpec, scale: float, kernels: Kernels) -> None:
         self.spec = spec
         self.scale = scale
-        self.platform = platform
+        self.platform = kernels.platform
 
     @abstractmethod
     def write(self, key: Tensor, value: Tensor, caches: Caches, slots: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,14 @@ from torch import Tensor
 from hpu_runtime.attention.backend import AttentionBackend
 from hpu_runtime.core.cache_spec import AttentionSpec
 from hpu_runtime.layers.context import BuildContext, CachingLayer, MetadataBuilder
-from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, cpu_objection, triton_objection
+from hpu_runtime.platforms.kernels import (
+    Implementation,
+    Kernels,
+    Operation,
+    cpu_objection,
+    hpu_objection,
+    triton_objection,
+)
 
 _LARGEST_TRITON_HEAD = 256
 
@@ -22,6 +29,7 @@ def _triton_objection(kernels: Kernels, spec: AttentionSpec) -> str | None:
 ATTENTION: Operation[type[AttentionBackend]] = Operation(
     "attention",
     {
+        "hpu": Implementation("hpu_runtime.attention.static:HPUAttentionBackendV1", hpu_objection),
         "triton": Implementation("hpu_runtime.attention.triton_backend:TritonAttentionBackend", _triton_objection),
         "ragged": Implementation("hpu_runtime.attention.cpu_backend:CpuAttentionBackend", cpu_objection),
         "static": Implementation("hpu_runtime.attention.static:HPUAttentionBackendV1"),
@@ -50,7 +58,7 @@ class Attention(CachingLayer):
         self._context = context
         self._spec = AttentionSpec(num_heads, num_kv_heads, head_dim, context.block_size, window)
         self._backend = context.kernels.choose(ATTENTION, self._spec)
-        self._impl = self._backend.get_impl_cls()(self._spec, scale or head_dim**-0.5, context.kernels.platform)
+        self._impl = self._backend.get_impl_cls()(self._spec, scale or head_dim**-0.5, context.kernels)
         self.group = self._spec.group
         self.block_bytes = 2 * context.block_size * num_kv_heads * head_dim * context.dtype.itemsize
 

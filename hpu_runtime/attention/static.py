@@ -1,10 +1,10 @@
 """Attention in plain torch with static shapes, in the form that suits Gaudi."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from graphs import Bucket
@@ -18,7 +18,10 @@ from hpu_runtime.attention.backend import (
     Requests,
 )
 from hpu_runtime.attention.metadata import HPUAttentionMetadataV1
+from hpu_runtime.attention.parts import BLOCK_FACTORS, MASKED_ATTENTION
 from hpu_runtime.core.arrays import padded, ramps
+from hpu_runtime.core.cache_spec import AttentionSpec
+from hpu_runtime.platforms.kernels import Kernels
 
 # A tile of prompt queries has at most this many scores, and this many tokens.
 _TILE_SCORES = 2**28
@@ -70,6 +73,12 @@ class HPUAttentionBuilder(AttentionBuilder[HPUAttentionMetadataV1]):
 
 
 class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
+    def __init__(self, spec: AttentionSpec, scale: float, kernels: Kernels) -> None:
+        super().__init__(spec, scale, kernels)
+        heads = replace(spec, window=None)
+        self._masked_attention = kernels.choose(MASKED_ATTENTION, heads)
+        self._block_factors = kernels.choose(BLOCK_FACTORS, heads)
+
     def write(self, key: Tensor, value: Tensor, caches: Caches, slots: Tensor) -> tuple[Tensor, Tensor]:
         key, value = _bounded(key), _bounded(value)
         caches[0].index_copy_(0, slots, key)
@@ -103,16 +112,12 @@ class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
         for start in range(0, tokens, tile):
             stop = min(start + tile, tokens)
             seen = slice(context + stop)
-            tiles.append(self.dense(query[start:stop], key[seen], value[seen], meta.prompt_bias(start, stop)))
+            tiles.append(
+                self._masked_attention(
+                    query[start:stop], key[seen], value[seen], meta.prompt_bias(start, stop), self.scale
+                )
+            )
         return torch.cat(tiles)
-
-    def dense(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        """Attention under a mask of [queries, keys]."""
-        # The key heads act as a batch, since fewer of torch's fused kernels take grouped heads.
-        query = query.unflatten(1, (self.spec.num_kv_heads, -1)).permute(1, 2, 0, 3)
-        key, value = (x.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
-        attended = F.scaled_dot_product_attention(query, key, value, bias[None, None], scale=self.scale)
-        return attended.permute(2, 0, 1, 3).flatten(1, 2)
 
     def _decode(self, query: Tensor, caches: Caches, meta: HPUAttentionMetadataV1) -> Tensor:
         """Attend within each listed block, then weigh the blocks of each row against one another."""
@@ -126,22 +131,9 @@ class HPUAttentionImpl(AttentionImpl[HPUAttentionMetadataV1]):
         weights = (scores - maxima).exp()
         sums = weights.sum(-1, keepdim=True)
         attended = torch.bmm((weights / sums).to(query.dtype).flatten(0, 1), values)
-        shares = self.block_factors(maxima, sums, meta) * sums
+        shares = self._block_factors(maxima, sums, meta.block_groups, meta.block_mapping) * sums
         attended = (attended * shares.flatten(0, 1)).to(query.dtype)
         return (meta.block_mapping.transpose(0, 1) @ attended.view(blocks, -1)).view(query.shape)
-
-    def block_factors(self, maxima: Tensor, sums: Tensor, meta: HPUAttentionMetadataV1) -> Tensor:
-        """What turns a block's exponentials into its row's softmax. All three are float32 [blocks, kv, group, 1]."""
-        groups = meta.block_groups
-        floor = maxima.new_full((meta.input_positions.shape[0] + 1, *maxima.shape[1:]), -torch.inf)
-        row_maxima = floor.scatter_reduce(0, groups.long().view(-1, 1, 1, 1).expand_as(maxima), maxima, "amax")
-        factors = (maxima - row_maxima.index_select(0, groups)).exp()
-        # A matmul rather than a scattered sum: it is quicker on Gaudi, and repeatable on CUDA.
-        assert meta.block_mapping is not None
-        mapping, terms = meta.block_mapping.float(), (factors * sums).flatten(1)
-        totals = mapping @ (mapping.transpose(0, 1) @ terms)
-        # A row's total is at least 1, so the floor touches filler alone.
-        return factors / totals.clamp(min=1).view_as(factors)
 
     def _fetch(self, cache: Tensor, meta: HPUAttentionMetadataV1) -> Tensor:
         return cache.unflatten(0, (-1, meta.block_size)).index_select(0, meta.block_list)

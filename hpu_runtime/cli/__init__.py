@@ -2,23 +2,26 @@
 
 import logging
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from graphs import PlanError
-from hpu_runtime.cli.generate import generate
+from hpu_runtime import __version__
+from hpu_runtime.cli import doctor, generate, parity, warmup
 from hpu_runtime.cli.terminal import printable
 from hpu_runtime.core.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(generate)
+app.command()(generate.generate)
+app.command()(warmup.warmup)
+app.command()(doctor.doctor)
+app.add_typer(parity.app, name="parity")
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(version("hpu-runtime"))
+        print(__version__)
         raise typer.Exit
 
 

@@ -11,6 +11,8 @@ import typer
 from hpu_runtime.core.settings import Settings
 
 Command = Callable[..., None]
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class Flag:
 
 
 ENGINE_FLAGS = {
-    "device": Flag(str, "auto, cuda or cpu."),
-    "kernels": Flag(str, "auto, static or triton; or by operation, as in attention=static,norm=triton."),
+    "device": Flag(str, "auto, hpu, cuda or cpu."),
+    "kernels": Flag(str, "auto, static, hpu or triton; or by operation, as in attention=static,norm=triton."),
     "dtype": Flag(str, "auto, bfloat16, float16 or float32."),
     "load_format": Flag(str, "auto, or dummy for random weights."),
     "revision": Flag(str, "A branch, tag or commit of a hub model."),
@@ -37,7 +39,11 @@ ENGINE_FLAGS = {
     "async_scheduling": Flag(bool, "Prepare a step while the device runs the last one."),
     "enforce_eager": Flag(bool, "Pad to buckets, but capture no graphs."),
     "skip_warmup": Flag(bool, "Build each planned graph on first use."),
+    "layers_per_region": Flag(int, "On Gaudi, how many layers are compiled together."),
+    "cache_dir": Flag(str, "Keeps compiled recipes, and the settings that they were built for."),
 }
+# Those that decide what computes, without sizing anything.
+KERNEL_FLAGS = {name: ENGINE_FLAGS[name] for name in ("device", "kernels", "dtype", "revision", "enforce_eager")}
 SAMPLING_FLAGS = {
     "max_tokens": Flag(int, "The most tokens to generate; the checkpoint's max_new_tokens, or 512."),
     "min_tokens": Flag(int, "Do not stop before this many."),

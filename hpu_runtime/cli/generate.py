@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from hpu_runtime.cli.batch_file import Entry, read_batch, result_file, result_line
-from hpu_runtime.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS, with_flags
+from hpu_runtime.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS, AsJson, Model, with_flags
 from hpu_runtime.cli.terminal import printable, tell
 from hpu_runtime.core.errors import InputError, PromptError
 from hpu_runtime.core.outputs import RequestOutput
@@ -25,13 +25,13 @@ _DEFAULT_MAX_TOKENS = 512
 @with_flags("engine", ENGINE_FLAGS)
 @with_flags("sampling", SAMPLING_FLAGS)
 def generate(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Model,
     *,
     prompt: Annotated[str | None, typer.Option(help="One prompt. Its answer streams to standard output.")] = None,
     input_file: Annotated[Path | None, typer.Option("--input", help="A batch: lines of text, or JSONL.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSONL here instead of to standard output.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one prompt's result as a batch would.")] = False,
+    as_json: AsJson = False,
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:

@@ -16,6 +16,9 @@ class AttentionSpec:
     block_size: int
     window: int | None = None
 
+    def __str__(self) -> str:
+        return f"{self.num_heads} and {self.num_kv_heads} heads of {self.head_dim}"
+
     @property
     def group(self) -> str:
         return f"attention.{self.num_heads}.{self.num_kv_heads}.{self.head_dim}.{self.window or 'full'}"

@@ -19,7 +19,7 @@ class JsonFile:
     values: Mapping[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> "JsonFile":
+    def read(cls, path: Path, remedy: str = "mend the file or download it again") -> "JsonFile":
         try:
             if path.stat().st_size > _MOST_BYTES:
                 raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB")
@@ -27,7 +27,7 @@ class JsonFile:
             if not isinstance(values, dict):
                 raise ValueError("it does not hold a JSON object")
         except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"cannot read {path}: {error}; mend the file or download it again") from error
+            raise InputError(f"cannot read {path}: {error}; {remedy}") from error
         return cls(path.name, values)
 
     def has(self, key: str) -> bool:

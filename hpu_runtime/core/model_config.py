@@ -1,5 +1,6 @@
 """A decoder's architecture, read from the config spellings of transformers 4 and 5."""
 
+import hashlib
 from dataclasses import dataclass
 
 from hpu_runtime.core.errors import InputError, require_choice
@@ -63,6 +64,16 @@ class ModelConfig:
             tie_word_embeddings=file.flag("tie_word_embeddings"),
             dtype=dtype if isinstance(dtype, str) else None,
         )
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells architectures apart. Stored files hold it, so it must stay the same from release to release."""
+        sizes = (self.vocab_size, self.intermediate_size, self.num_heads, self.num_kv_heads, self.head_dim)
+        options = (self.tie_word_embeddings, self.qkv_bias, self.output_bias, self.mlp_bias, self.qk_norm)
+        scales = (self.attention_scale or 0, self.embedding_scale, self.residual_scale, self.logits_divisor)
+        numbers = tuple(map(float, (self.norm_eps, self.rope.theta, self.rope.factor, *scales)))
+        digest = hashlib.sha256(repr((sizes, options, numbers, self.windows)).encode()).hexdigest()
+        return f"{len(self.windows)} layers of {self.hidden_size}, {digest[:12]}"
 
     @property
     def layer_parameters(self) -> int:

@@ -49,6 +49,8 @@ class Stats:
     graphs: int  # the bodies, which max_graphs bounds
     small_graphs: int  # heads, samplers and the like
     graphs_built_after_warmup: int
+    # On Gaudi: rises of the SDK's counters after warm-up, by graph, then by counter. Empty when all is well.
+    slow_paths: dict[str, dict[str, int]]
     passes: dict[str, int]  # for each bucket of the plan
     computed_tokens: int
     padding_tokens: int
@@ -56,6 +58,14 @@ class Stats:
     generated_tokens: int
     preemptions: int
     mean_seconds_to_first_token: float  # from the start of a call, so with the time in the queue
+
+    @property
+    def compilations_after_warmup(self) -> int:
+        return sum(rises.get("compilations", 0) for rises in self.slow_paths.values())
+
+    @property
+    def cpu_fallbacks_after_warmup(self) -> int:
+        return sum(rises.get("cpu_fallbacks", 0) for rises in self.slow_paths.values())
 
     @property
     def padding_share(self) -> float:

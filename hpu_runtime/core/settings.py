@@ -1,6 +1,9 @@
 """What a user can set when starting an engine. The names are vLLM's wherever it has one."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
 
 from graphs import Plan
 from hpu_runtime.core.errors import InputError, require_choice, require_flag, require_int, require_number
@@ -43,12 +46,22 @@ class Settings:
     async_scheduling: bool | None = None
     enforce_eager: bool = False
     skip_warmup: bool = False
+    layers_per_region: int = 4
+    cache_dir: str | Path | None = None
     seed: int = 0
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> "Settings":
+        known = [field.name for field in fields(cls)]
+        if unknown := given.keys() - known:
+            raise InputError(f"{', '.join(sorted(unknown))}: no such setting; use any of {', '.join(known)}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, ["auto", *DTYPES])
         require_choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
         require_int("block_size", self.block_size, BLOCK_SIZES[0], BLOCK_SIZES[-1])
+        require_int("layers_per_region", self.layers_per_region)
         require_int("seed", self.seed, 0)
         require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, exclusive=True)
         for name in ("skip_tokenizer_init", "enable_prefix_caching", "enforce_eager", "skip_warmup"):
@@ -71,3 +84,13 @@ class Settings:
     @property
     def graph_budget(self) -> int:
         return self.max_graphs or _DEFAULT_MAX_GRAPHS
+
+    def open_cache_dir(self) -> Path | None:
+        if self.cache_dir is None:
+            return None
+        try:
+            folder = Path(self.cache_dir).expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, TypeError) as error:
+            raise InputError(f"cache_dir cannot be {self.cache_dir} ({error}); name a folder") from error
+        return folder

@@ -8,8 +8,8 @@ from hpu_runtime.core.settings import Settings
 from hpu_runtime.core.step import StepResult
 from hpu_runtime.engine.completion import Completion
 from hpu_runtime.engine.scheduler import Request, Scheduler
+from hpu_runtime.runner.memory import Capacity
 from hpu_runtime.runner.runner import Runner
-from hpu_runtime.runner.startup import Capacity
 
 
 class Engine:
@@ -30,6 +30,7 @@ class Engine:
             # An error or Ctrl-C may have struck between publishing a block and writing it, so trust nothing.
             self._scheduler = self._new_scheduler()
         call = self._unfinished_call = object()
+        self.runner.watch.reset()
         self._call_began = time.perf_counter()
         scheduler = self._scheduler
         by_request = {completion.request: completion for completion in completions}

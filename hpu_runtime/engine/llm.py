@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,12 @@ from hpu_runtime.core.errors import InputError, PromptError
 from hpu_runtime.core.outputs import CompletionOutput, RequestOutput, Stats
 from hpu_runtime.core.progress import progress_bar
 from hpu_runtime.core.sampling_params import GenerationDefaults, SamplingParams
-from hpu_runtime.core.settings import Settings
 from hpu_runtime.engine.completion import Completion
 from hpu_runtime.engine.engine import Engine
 from hpu_runtime.engine.prompts import Prompt, PromptReader
 from hpu_runtime.engine.scheduler import Request
-from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.loading.tokenizer import Tokenizer
-from hpu_runtime.models.families import read_model_config
-from hpu_runtime.platforms import open_platform
-from hpu_runtime.runner.startup import start_runner
+from hpu_runtime.runner.startup import Startup
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[Mapping[str, Any]]
@@ -33,18 +29,15 @@ class LLM:
     """
 
     def __init__(self, model: str | Path, *, use_tqdm_on_load: bool = False, **settings: Any) -> None:
-        known = [field.name for field in fields(Settings)]
-        if unknown := settings.keys() - known:
-            raise InputError(f"{', '.join(sorted(unknown))}: no such setting; use any of {', '.join(known)}")
-        options = Settings(**settings)
-        platform = open_platform(options.device)
-        checkpoint = Checkpoint(model, options.revision)
-        config = read_model_config(checkpoint.config)
+        startup = Startup.begin(model, settings, use_tqdm_on_load)
+        options, checkpoint = startup.settings, startup.checkpoint
         self._tokenizer = None if options.skip_tokenizer_init else Tokenizer.find(checkpoint.folder)
         tokenizer_end = self._tokenizer.end_token_id if self._tokenizer else None
         self._defaults = GenerationDefaults.read(checkpoint.generation_config, checkpoint.config, tokenizer_end)
-        self._engine = Engine(*start_runner(checkpoint, config, options, platform, use_tqdm_on_load), options)
-        self._reader = PromptReader(self._tokenizer, config.vocab_size, self._engine.capacity.max_model_len)
+        runner, capacity = startup.load()
+        startup.warm_up(runner, capacity)
+        self._engine = Engine(runner, capacity, options)
+        self._reader = PromptReader(self._tokenizer, startup.config.vocab_size, capacity.max_model_len)
         self._seeds = random.Random(int(options.seed))
 
     def generate(
@@ -98,12 +91,13 @@ class LLM:
         return Stats(
             device=runner.platform.describe(),
             dtype=str(kernels.dtype).removeprefix("torch."),
-            kernels={operation: choice.implementation for operation, choice in kernels.choices.items()},
+            kernels=kernels.summary(),
             max_model_len=engine.capacity.max_model_len,
             num_blocks=engine.capacity.num_blocks,
             graphs=bodies,
             small_graphs=len(runner.graphs.built) - bodies,
             graphs_built_after_warmup=runner.graphs.built_after_warmup,
+            slow_paths={graph: dict(rises) for graph, rises in runner.watch.rises.items()},
             passes={str(bucket): runner.passes[bucket] for bucket in self.plan.buckets},
             computed_tokens=runner.computed_tokens,
             padding_tokens=runner.padding_tokens,

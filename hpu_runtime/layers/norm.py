@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hpu_runtime.layers.context import BuildContext, Loadable
-from hpu_runtime.platforms.kernels import Implementation, Operation, triton_objection
+from hpu_runtime.platforms.kernels import Implementation, Operation, Trial, hpu_objection, triton_objection
 
 
 class StaticNorm:
@@ -20,12 +21,23 @@ class StaticNorm:
         return cls.norm(total, weight, eps), total
 
 
+def _trial_inputs(size: int, dtype: torch.dtype, generator: torch.Generator) -> list[Tensor]:
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in ((5, size), (5, size), (size,))]
+
+
+def _trial_call(kernel: type[StaticNorm], x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    # A large epsilon, so that an op which ignores it fails.
+    return kernel.add_norm(x, residual, 1.0, weight, 0.5)[0]
+
+
 NORM: Operation[type[StaticNorm]] = Operation(
     "norm",
     {
+        "hpu": Implementation("hpu_runtime.layers.hpu_layers:HpuNorm", hpu_objection, "FusedRMSNorm"),
         "triton": Implementation("hpu_runtime.layers.triton_layers:TritonNorm", triton_objection),
         "static": Implementation(f"{__name__}:StaticNorm"),
     },
+    Trial(_trial_inputs, _trial_call),
 )
 
 
@@ -34,7 +46,7 @@ class RMSNorm(Loadable):
         super().__init__()
         self._name = name
         self._eps = eps
-        self._kernel = context.kernels.choose(NORM)
+        self._kernel = context.kernels.choose(NORM, size)
         self.weight = context.weight(size)
 
     def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:

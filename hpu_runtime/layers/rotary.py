@@ -8,7 +8,9 @@ from torch import Tensor
 
 from hpu_runtime.core.rope_config import RopeConfig
 from hpu_runtime.layers.context import BuildContext, Loadable
-from hpu_runtime.platforms.kernels import Implementation, Operation, triton_objection
+from hpu_runtime.platforms.kernels import Implementation, Operation, Trial, hpu_objection, triton_objection
+
+Rotate = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,12 +23,24 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     return turn(query), turn(key)
 
 
-ROTARY: Operation[Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = Operation(
+def _trial_inputs(size: int, dtype: torch.dtype, generator: torch.Generator) -> list[Tensor]:
+    heads, angles = torch.randn(5, 6, size, generator=generator), torch.randn(5, 1, size // 2, generator=generator)
+    return [x.to(dtype) for x in (heads, angles.cos().repeat(1, 1, 2), angles.sin().repeat(1, 1, 2))]
+
+
+def _trial_call(kernel: Rotate, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    # Queries and keys are slices of one projection, as in a model.
+    return torch.cat(kernel(heads[:, :4], heads[:, 4:], cos, sin), dim=1)
+
+
+ROTARY: Operation[Rotate] = Operation(
     "rotary",
     {
+        "hpu": Implementation("hpu_runtime.layers.hpu_layers:rotate", hpu_objection, "apply_rotary_pos_emb"),
         "triton": Implementation("hpu_runtime.layers.triton_layers:rotate", triton_objection),
         "static": Implementation(f"{__name__}:rotate"),
     },
+    Trial(_trial_inputs, _trial_call),
 )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.progress import tracked
 from hpu_runtime.layers.context import Loadable
+from hpu_runtime.platforms import Platform
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
@@ -58,11 +59,11 @@ def locate_weights(
     return found
 
 
-def load_weights(model: nn.Module, device: torch.device, located: Mapping[str, Path] | None, progress: bool) -> None:
-    """Give the model memory on `device` and fill it. With nothing `located`, the weights are random."""
-    model.to_empty(device=device)
+def load_weights(model: nn.Module, platform: Platform, located: Mapping[str, Path] | None, progress: bool) -> None:
+    """Give the model memory on the device and fill it. With nothing `located`, the weights are random."""
     generator = torch.Generator().manual_seed(0)
     for layer in tracked(_layers(model), "Loading", progress):
+        layer.to_empty(device="cpu" if platform.traits.loads_whole_tensors else platform.device)
         for name, target in layer.checkpoint_slices():
             if located is None:
                 _randomize(target, generator)
@@ -70,6 +71,7 @@ def load_weights(model: nn.Module, device: torch.device, located: Mapping[str, P
             # Closing the shard unmaps its pages, so the host never holds more than one tensor.
             with safe_open(located[name], framework="pt") as shard:
                 target.copy_(shard.get_tensor(name))
+        layer.to(platform.device)
         layer.finish_loading()
 
 

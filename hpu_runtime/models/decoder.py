@@ -39,7 +39,7 @@ class SelfAttention(nn.Module):
             RMSNorm(context, f"{name}.{part}_norm", size, config.norm_eps) if config.qk_norm else nn.Identity()
             for part in "qk"
         )
-        self._rotate = context.kernels.choose(ROTARY)
+        self._rotate = context.kernels.choose(ROTARY, size)
         self.attend = Attention(context, config.num_heads, config.num_kv_heads, size, config.attention_scale, window)
         self.output = Linear(
             context, config.num_heads * size, {f"{name}.o_proj": config.hidden_size}, config.output_bias

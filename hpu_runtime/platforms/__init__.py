@@ -1,19 +1,11 @@
 """Devices, behind one interface."""
 
-from hpu_runtime.core.errors import require_choice
-from hpu_runtime.platforms.cpu import CpuPlatform
-from hpu_runtime.platforms.cuda import CudaPlatform
-from hpu_runtime.platforms.interface import Platform
+from hpu_runtime.platforms.hpu_environment import import_torch_without_the_bridge
 
-_PLATFORMS: dict[str, type[Platform]] = {"cuda": CudaPlatform, "cpu": CpuPlatform}
+# Before anything else imports torch, which would load Gaudi's bridge ahead of its settings.
+import_torch_without_the_bridge()
 
-
-def open_platform(device: str = "auto") -> Platform:
-    """The platform of that name, or the first one that is present."""
-    require_choice("device", device, ["auto", *_PLATFORMS])
-    if device == "auto":
-        device = next(name for name, platform in _PLATFORMS.items() if platform.is_present())
-    return _PLATFORMS[device]()
-
+from hpu_runtime.platforms.interface import Platform  # noqa: E402
+from hpu_runtime.platforms.registry import open_platform  # noqa: E402
 
 __all__ = ["Platform", "open_platform"]

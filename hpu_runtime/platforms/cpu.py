@@ -1,12 +1,16 @@
 """The CPU. It runs the same padded passes, directly: there is nothing to capture."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from hpu_runtime.platforms.interface import Graph, Platform, Traits
 
@@ -31,8 +35,8 @@ class CpuPlatform(Platform):
     def is_present() -> bool:
         return True
 
-    def describe(self) -> str:
-        return f"cpu ({torch.get_num_threads()} threads)"
+    def identity(self) -> dict[str, str]:
+        return {"chip": "cpu", "sdk": "none", "mode": "eager"}
 
     def auto_dtype(self, checkpoint_dtype: str | None) -> torch.dtype:
         # Most CPUs emulate 16-bit matmuls, at a tenth of the speed.
@@ -49,7 +53,13 @@ class CpuPlatform(Platform):
         # Running the largest passes to measure them would take longer than the rest of start-up.
         return _WORKSPACE_BYTES
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        with _Allocations() as allocations:
+            work()
+        return allocations.peak
+
+    def zeros(self, shape: Iterable[int], dtype: torch.dtype) -> Tensor:
+        shape = tuple(shape)
         # NumPy's zeros cost neither time nor memory until a page is written.
         return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(*shape)
 
@@ -62,3 +72,21 @@ class CpuPlatform(Platform):
 
     def synchronize(self) -> None:
         pass
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows the storages that operations create, since the CPU allocator keeps no statistics."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        given, made = (
+            {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor)} for tree in (args, result)
+        )
+        self._live |= made - given
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
+        return result

@@ -1,14 +1,16 @@
 """NVIDIA GPUs, with CUDA graphs that share one memory pool."""
 
 import gc
+import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hpu_runtime.core.errors import InputError
-from hpu_runtime.platforms.interface import Graph, Platform, Traits
+from hpu_runtime.platforms.interface import Graph, Platform, Traits, collection_paused
 
 _DRIVER_BYTES_A_GRAPH = 4 * 2**20
 _LIBRARY_BYTES = 256 * 2**20  # kernels and workspaces that cuBLAS and cuDNN load on first use
@@ -26,12 +28,15 @@ class CudaPlatform(Platform):
         launch_seconds=2e-5,
     )
 
-    def __init__(self) -> None:
+    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False) -> None:
+        super().__init__(cache_dir, enforce_eager)
         if not self.is_present():
             cause = "no GPU is visible" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
             raise InputError(
                 f"device is 'cuda', but {cause}; check the driver and the torch build, or use device='cpu'"
             )
+        if cache_dir is not None:
+            os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir.resolve() / "triton"))
         self.device = torch.device("cuda", torch.cuda.current_device())
         self._pool = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream(self.device)
@@ -42,8 +47,9 @@ class CudaPlatform(Platform):
     def is_present() -> bool:
         return torch.cuda.is_available()
 
-    def describe(self) -> str:
-        return torch.cuda.get_device_name(self.device)
+    def identity(self) -> dict[str, str]:
+        mode = "cuda-graphs" if self.captures else "eager"
+        return {"chip": torch.cuda.get_device_name(self.device), "sdk": f"CUDA {torch.version.cuda}", "mode": mode}
 
     def auto_dtype(self, checkpoint_dtype: str | None) -> torch.dtype:
         if checkpoint_dtype == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -59,34 +65,30 @@ class CudaPlatform(Platform):
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self.device)
 
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        before = self._reserved()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        return torch.cuda.max_memory_reserved(self.device) - before
+
     def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
-        peak = 0
-        for graph in largest:
-            before = self._reserved()
-            torch.cuda.reset_peak_memory_stats(self.device)
-            graph()
-            peak = max(peak, torch.cuda.max_memory_reserved(self.device) - before)
-        # Once for the graphs' pool, and once for the trial run that precedes each capture.
-        return 2 * peak + count * _DRIVER_BYTES_A_GRAPH + _LIBRARY_BYTES
+        # Twice the peak: once for the graphs' pool, and once for the trial run that precedes each capture.
+        return 2 * max(map(self.peak_memory, largest)) + count * _DRIVER_BYTES_A_GRAPH + _LIBRARY_BYTES
 
     def capture(self, graph: Graph) -> Graph:
+        if not self.captures:
+            graph()
+            return graph
         recording = torch.cuda.CUDAGraph()
         self._capture_stream.wait_stream(torch.cuda.current_stream())
-        collecting = gc.isenabled()
-        # Collecting another engine's graph in the middle of a capture would abort it.
-        gc.disable()
-        try:
-            with torch.cuda.stream(self._capture_stream):
-                graph()  # compiles kernels and creates library handles, which a capture cannot
-                torch.cuda.empty_cache()
-                recording.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    graph()
-                finally:
-                    recording.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
+        with collection_paused(), torch.cuda.stream(self._capture_stream):
+            graph()  # compiles kernels and creates library handles, which a capture cannot
+            torch.cuda.empty_cache()
+            recording.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                graph()
+            finally:
+                recording.capture_end()
         torch.cuda.current_stream().wait_stream(self._capture_stream)
         recording.replay()  # the first launch uploads the graph
         return recording.replay

@@ -4,9 +4,12 @@ A graph is a function of no arguments that reads and writes tensors allocated be
 regions: functions of tensors alone. A platform either compiles the regions, or records the whole graph.
 """
 
+import gc
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -28,19 +31,29 @@ class Traits:
     flops: float
     bytes_per_second: float
     launch_seconds: float  # of one layer
+    self_checks: bool = False  # try each fused op and the graphs themselves at every start
+    loads_whole_tensors: bool = False  # weights are joined on the host, not written through views
 
 
 class Platform(ABC):
     name: ClassVar[str]
-    traits: ClassVar[Traits]
+    traits: Traits
     device: torch.device
+
+    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False) -> None:
+        """`cache_dir` is where compiled code is kept."""
+        self.captures = not enforce_eager
 
     @staticmethod
     @abstractmethod
     def is_present() -> bool: ...
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def identity(self) -> dict[str, str]:
+        """The "chip", "sdk" and "mode", on which all that is compiled depends."""
+
+    def describe(self) -> str:
+        return self.identity()["chip"]
 
     @abstractmethod
     def auto_dtype(self, checkpoint_dtype: str | None) -> torch.dtype: ...
@@ -57,6 +70,17 @@ class Platform(ABC):
     def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
         """Bytes to keep free for building and running `count` graphs, judged by the `largest` of them."""
 
+    @abstractmethod
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """The most bytes that `work` takes beyond what is allocated already."""
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+    def counters(self) -> dict[str, int]:
+        """Counts of slow events in this process, such as compilations, which must not rise after warm-up."""
+        return {}
+
     def compile(self, region: Region) -> Region:
         return region
 
@@ -64,7 +88,7 @@ class Platform(ABC):
         """Build `graph` and return its replay. Building may run it, so its inputs must hold padding."""
         return graph
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def zeros(self, shape: Iterable[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
     @abstractmethod
@@ -81,3 +105,15 @@ class Platform(ABC):
     def matmul_float32(self, left: Tensor, right: Tensor) -> Tensor:
         """A batched product that is not rounded to the operands' dtype."""
         return torch.bmm(left.float(), right.float())
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Collecting another engine's graph in the middle of a capture would ruin it."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -2,20 +2,27 @@
 
 import importlib
 import importlib.util
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from hpu_runtime.core.errors import InputError, require_choice
+from hpu_runtime.platforms import self_check
 from hpu_runtime.platforms.interface import Platform
+
+_logger = logging.getLogger("hpu_runtime")
 
 Kernel = TypeVar("Kernel")
 
-OPERATIONS = ("attention", "linear", "norm", "rotary", "activation", "sampling")
-_FAMILIES = ("auto", "static", "triton", "ragged", "packed")
+OPERATIONS = ("attention", "attention.prompt", "attention.blocks", "linear", "norm", "rotary", "activation", "sampling")
+_FAMILIES = ("auto", "static", "hpu", "triton", "ragged", "packed")
+_REPLAY = "graph capture and replay"
 
 
 @dataclass(frozen=True)
@@ -24,27 +31,45 @@ class Implementation:
 
     target: str
     objection: Callable[["Kernels", Any], str | None] = lambda kernels, case: None
+    label: str = ""  # the library op behind it, for messages
+    optional: bool = False  # asking for its whole family does not insist on it
+
+    def load(self) -> Any:
+        module, _, attribute = self.target.partition(":")
+        return getattr(importlib.import_module(module), attribute)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How the self-check exercises an operation."""
+
+    inputs: Callable[[Any, torch.dtype, torch.Generator], Sequence[Tensor]]  # on the host, for a case
+    call: Callable[..., Tensor]  # takes a kernel, then those inputs
 
 
 @dataclass(frozen=True)
 class Operation(Generic[Kernel]):
-    name: str
-    implementations: Mapping[str, Implementation]  # best first
+    name: str  # "a.b" is a part of "a", and follows its setting
+    implementations: Mapping[str, Implementation]  # best first; "static" is the reference
+    trial: Trial | None = None
 
 
 @dataclass(frozen=True)
 class Choice:
+    operation: str
     implementation: str
     passed_over: Mapping[str, str]  # the better ones, each with its objection
 
 
 class Kernels:
-    """Reads a setting such as "auto", "triton" or "static,attention=triton", and records what it chose."""
+    """Reads a setting such as "auto", "hpu" or "static,attention=triton", and records what it chose."""
 
-    def __init__(self, platform: Platform, dtype: torch.dtype, setting: str = "auto") -> None:
+    def __init__(self, platform: Platform, dtype: torch.dtype, setting: str = "auto", checks: bool = False) -> None:
         self.platform = platform
         self.dtype = dtype
-        self.choices: dict[str, Choice] = {}
+        self.self_checks: dict[str, str | None] = {}  # what was tried, and how it failed
+        self._checks = checks or platform.traits.self_checks
+        self._chosen: dict[tuple[str, Hashable], tuple[Choice, Any]] = {}
         self._family = "auto"
         self._overrides: dict[str, str] = {}
         for part in str(setting).split(","):
@@ -56,35 +81,93 @@ class Kernels:
             else:
                 self._family = family
 
-    def choose(self, operation: Operation[Kernel], case: object = None) -> Kernel:
-        wanted = self._overrides.get(operation.name, self._family)
-        if wanted not in ("auto", *operation.implementations):
-            if operation.name in self._overrides:
-                require_choice(f"kernels for {operation.name}", wanted, operation.implementations)
-            wanted = "static"
-        objections: dict[str, str] = {}
-        for name in operation.implementations if wanted == "auto" else [wanted]:
-            implementation = operation.implementations[name]
-            objection = implementation.objection(self, case)
-            if objection is None:
-                self.choices[operation.name] = Choice(name, objections)
-                module, _, attribute = implementation.target.partition(":")
-                return getattr(importlib.import_module(module), attribute)
-            objections[name] = objection
-        reasons = "; ".join(f"{name} {objection}" for name, objection in objections.items())
-        raise InputError(f"no implementation of {operation.name} can run here: {reasons}; use kernels='auto'")
+    @property
+    def choices(self) -> list[Choice]:
+        distinct = {(choice.operation, choice.implementation): choice for choice, _ in self._chosen.values()}
+        return [distinct[key] for key in sorted(distinct)]
+
+    def summary(self) -> dict[str, str]:
+        choices = self.choices
+        return {c.operation: "+".join(d.implementation for d in choices if d.operation == c.operation) for c in choices}
+
+    def check_replay(self, width: int) -> None:
+        """Call before any choice. A platform whose graphs fail goes on without them."""
+        if self._checks and self.platform.captures:
+            failure = self_check.failure_of(partial(self_check.check_replay, self.platform, width))
+            if self._failed(_REPLAY, failure, self._family != "auto", "running without graphs, which is much slower"):
+                self.platform.captures = False
+
+    def choose(self, operation: Operation[Kernel], case: Hashable = None) -> Kernel:
+        key = operation.name, case
+        if key not in self._chosen:
+            self._chosen[key] = self._choose(operation, case)
+        return self._chosen[key][1]
 
     def asked_for(self, family: str) -> bool:
         return family in (self._family, *self._overrides.values())
+
+    def _choose(self, operation: Operation[Kernel], case: Hashable) -> tuple[Choice, Kernel]:
+        named = self._overrides.get(operation.name)
+        wanted = named or self._overrides.get(operation.name.partition(".")[0], self._family)
+        if named and named != "auto":
+            require_choice(f"kernels for {operation.name}", named, operation.implementations)
+        objections: dict[str, str] = {}
+        for name, implementation in operation.implementations.items():
+            if wanted not in ("auto", name) and name != "static":
+                continue
+            objection = implementation.objection(self, case)
+            if objection and wanted == name and (named or not implementation.optional):
+                raise InputError(f"the {name} kernel for {operation.name} {objection}; use kernels='auto'")
+            objection = objection or self._try(operation, name, case, insist=wanted == name)
+            if objection is None:
+                return Choice(operation.name, name, objections), implementation.load()
+            objections[name] = objection
+        raise AssertionError(f"{operation.name} has no static implementation")
+
+    def _try(self, operation: Operation[Kernel], name: str, case: Hashable, insist: bool) -> str | None:
+        trial, implementation = operation.trial, operation.implementations[name]
+        if not self._checks or trial is None or name == "static":
+            return None
+
+        def run() -> str | None:
+            kernel, reference = (partial(trial.call, operation.implementations[n].load()) for n in (name, "static"))
+            inputs = trial.inputs(case, self.dtype, torch.Generator().manual_seed(0))
+            return self_check.compare_kernel(self.platform, kernel, reference, inputs)
+
+        failure = self_check.failure_of(run)
+        subject = f"{implementation.label or name} for {operation.name} ({case})"
+        return (
+            f"failed the self-check: it {failure}"
+            if self._failed(subject, failure, insist, "using the next best")
+            else None
+        )
+
+    def _failed(self, subject: str, failure: str | None, insist: bool, instead: str) -> bool:
+        self.self_checks[subject] = failure
+        if failure and insist:
+            raise InputError(
+                f"{subject} failed the self-check: it {failure}; "
+                "use kernels='auto' to do without it, and report it with `hpu-runtime doctor --json`"
+            )
+        if failure:
+            _logger.warning("%s failed the self-check: it %s; %s", subject, failure, instead)
+        return bool(failure)
 
 
 def cpu_objection(kernels: Kernels, case: object = None) -> str | None:
     return None if kernels.platform.name == "cpu" else "needs the CPU"
 
 
+def hpu_objection(kernels: Kernels, case: object = None) -> str | None:
+    if kernels.platform.name != "hpu":
+        return "needs a Gaudi"
+    return "needs bfloat16 or float32" if kernels.dtype == torch.float16 else None
+
+
 def triton_objection(kernels: Kernels, case: object = None) -> str | None:
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1" and kernels.asked_for("triton")
-    if kernels.platform.name != "cuda" and not interpreted:
+    name = kernels.platform.name
+    interpreted = name == "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and kernels.asked_for("triton")
+    if name != "cuda" and not interpreted:
         return "needs a CUDA device"
     if importlib.util.find_spec("triton") is None:
         return "is not installed (pip install triton)"

@@ -31,7 +31,8 @@ class Blueprint:
     plan: Plan
 
     @classmethod
-    def draw(cls, config: ModelConfig, settings: Settings, platform: Platform) -> "Blueprint":
+    def draw(cls, config: ModelConfig, settings: Settings, platform: Platform, checks: bool = False) -> "Blueprint":
+        """`checks` runs the self-check even on a platform that does not ask for it."""
         max_model_len = settings.max_model_len or config.rope.max_positions
         if max_model_len > config.rope.max_positions:
             raise InputError(
@@ -39,7 +40,8 @@ class Blueprint:
             )
         auto = settings.dtype == "auto"
         dtype = platform.auto_dtype(config.dtype) if auto else getattr(torch, DTYPES[settings.dtype])
-        kernels = Kernels(platform, dtype, settings.kernels)
+        kernels = Kernels(platform, dtype, settings.kernels, checks)
+        kernels.check_replay(config.head_dim)
         model = Decoder(BuildContext(kernels, settings.block_size, max_model_len), config)
         groups = defaultdict(list)
         for layer in model.modules():

@@ -17,7 +17,6 @@ from hpu_runtime.platforms.interface import Graph, Platform
 from hpu_runtime.runner.input_buffer import InputBuffer, split
 from hpu_runtime.runner.tables import DeviceTables, HostTables
 
-_BLOCKS_A_REGION = 4
 _NOTHING = np.zeros(0, np.int64)
 
 
@@ -37,6 +36,7 @@ class Body:
         limits: Limits,
         host: HostTables,
         device: DeviceTables,
+        run_length: int,
     ) -> None:
         self._model = model
         self._builders = builders
@@ -46,7 +46,7 @@ class Body:
         self._device = device
         self._inputs: dict[Bucket, InputBuffer] = {}
         blocks = tuple(model.blocks)
-        self._runs = [blocks[start : start + _BLOCKS_A_REGION] for start in range(0, len(blocks), _BLOCKS_A_REGION)]
+        self._runs = [blocks[start : start + run_length] for start in range(0, len(blocks), run_length)]
         self._regions = platform.compile(_prologue), platform.compile(_run_blocks), platform.compile(_epilogue)
 
     def graph(self, bucket: Bucket) -> Graph:

@@ -17,11 +17,12 @@ from hpu_runtime.runner.blueprint import Blueprint
 from hpu_runtime.runner.body import Body, token_places
 from hpu_runtime.runner.head import HISTORY, Head
 from hpu_runtime.runner.tables import DeviceTables, HostTables
+from hpu_runtime.runner.watch import Watch
 from hpu_runtime.sampling.inputs import Field, needs_history
 
 
 class Runner:
-    def __init__(self, blueprint: Blueprint, capture: bool) -> None:
+    def __init__(self, blueprint: Blueprint, layers_per_region: int) -> None:
         """`blueprint.model` is loaded. Its caches are allocated afterwards, and before any graph is built."""
         self.blueprint = blueprint
         self.platform = platform = blueprint.kernels.platform
@@ -32,7 +33,7 @@ class Runner:
         self._device = DeviceTables(
             platform, model.config, blueprint.kernels.dtype, limits.max_num_seqs + 1, pass_tokens
         )
-        self._body = Body(model, blueprint.builders, platform, limits, self._host, self._device)
+        self._body = Body(model, blueprint.builders, platform, limits, self._host, self._device, layers_per_region)
         self._head = Head(model, blueprint.kernels, self._host.sampling, self._device)
         self._copiers = {
             name: BlockCopier(layers, platform, limits.block_size) for name, layers in blueprint.groups.items()
@@ -44,7 +45,9 @@ class Runner:
             **self._head.graphs(),
             **{f"copy {group}": copier.graph for group, copier in self._copiers.items()},
         }
-        self.graphs = GraphSet({key: partial(_build, platform, make, capture) for key, make in self.uncaptured.items()})
+        self.graphs = GraphSet({key: partial(_build, platform, make) for key, make in self.uncaptured.items()})
+        self.watch = Watch(platform)
+        self._last_graph: Hashable = None
         self.passes: Counter[Bucket] = Counter()
         self.computed_tokens = self.padding_tokens = 0
 
@@ -54,9 +57,7 @@ class Runner:
         self._update(step)
         scores: list[Callable[[], Scores]] = []
         for bucket, batch in self._cover(step):
-            graph = self.graphs[bucket]
-            self._body.upload(batch, bucket)
-            graph()
+            self._run(partial(self._body.upload, batch, bucket), bucket)
             scores += self._score_prompts(batch, bucket)
             self.passes[bucket] += 1
             real_tokens = int(batch.counts.sum())
@@ -70,22 +71,38 @@ class Runner:
         def result() -> StepResult:
             # Only the last slice is padded.
             token_ids = np.concatenate([rows[:0], *(wait() for wait in tokens)])[: len(rows)]
+            self.watch.check(self._last_graph)
             return StepResult(rows, token_ids, [wait() for wait in scores])
 
         return result
+
+    @torch.inference_mode()
+    def logits(self, places: Ints) -> torch.Tensor:
+        """On the host, the logits of a few tokens of the latest pass that did not sample."""
+        [(_, size)] = self._slices(len(places))
+        inputs = self._host.sampling.filler(size)
+        inputs[Field.HIDDEN_ROW, : len(places)] = self._device.first_scratch_row + places
+        self._run_head(inputs, "logits")
+        return self._head.buffers[size].logits.cpu()[: len(places)].clone()
 
     def _update(self, step: Step) -> None:
         self._host.apply(step)
         for request in step.added:
             if needs_history(request.params):
-                graph = self.graphs[HISTORY]
-                self._head.upload_history(request)
-                graph()
+                self._run(partial(self._head.upload_history, request), HISTORY)
         for group, pairs in step.block_copies.items():
-            graph = self.graphs[f"copy {group}"]
             for start in range(0, len(pairs), BlockCopier.PAIRS):
-                self._copiers[group].upload(pairs[start : start + BlockCopier.PAIRS])
-                graph()
+                self._run(
+                    partial(self._copiers[group].upload, pairs[start : start + BlockCopier.PAIRS]), f"copy {group}"
+                )
+
+    def _run(self, upload: Callable[[], None], *keys: Hashable) -> None:
+        # Fetch before uploading: a graph that warm-up skipped is built now, on padding.
+        graphs = [self.graphs[key] for key in keys]
+        upload()
+        for self._last_graph, graph in zip(keys, graphs, strict=True):
+            graph()
+            self.watch.check(self._last_graph)
 
     def _cover(self, step: Step) -> Iterator[tuple[Bucket, Batch]]:
         decoding = step.counts == 1
@@ -130,11 +147,7 @@ class Runner:
                 yield self._download_scores(np.full(len(offsets), row), first + offsets, size)
 
     def _run_head(self, inputs: Floats, *families: str) -> None:
-        # Fetch before uploading: a graph that warm-up skipped is built now, on padding.
-        graphs = [self.graphs[f"{family} {inputs.shape[1]}"] for family in families]
-        self._head.upload(inputs)
-        for graph in graphs:
-            graph()
+        self._run(partial(self._head.upload, inputs), *(f"{family} {inputs.shape[1]}" for family in families))
 
     def _download_scores(self, rows: Ints, positions: Ints, size: int) -> Callable[[], Scores]:
         wait = self.platform.download(self._head.buffers[size].scores)
@@ -148,5 +161,5 @@ class Runner:
 
 
 @torch.inference_mode()
-def _build(platform: Platform, make: Callable[[], Graph], capture: bool) -> Graph:
-    return platform.capture(make()) if capture else make()
+def _build(platform: Platform, make: Callable[[], Graph]) -> Graph:
+    return platform.capture(make())

@@ -1,110 +1,123 @@
 """Start-up, in order: choose kernels and plan, load, probe memory on a scratch cache, allocate, capture."""
 
 import logging
-from collections.abc import Hashable
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from graphs import Bucket
+import hpu_runtime
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.progress import tracked
 from hpu_runtime.core.settings import Settings
 from hpu_runtime.loading.checkpoint import Checkpoint
-from hpu_runtime.loading.weights import load_weights, locate_weights, weight_bytes
-from hpu_runtime.platforms.interface import Platform
+from hpu_runtime.loading.weights import load_weights, locate_weights
+from hpu_runtime.models.decoder import Decoder
+from hpu_runtime.models.families import read_model_config
+from hpu_runtime.platforms import Platform, open_platform
+from hpu_runtime.runner import memory
 from hpu_runtime.runner.blueprint import Blueprint
+from hpu_runtime.runner.manifest import STORED_SETTINGS, Manifest
 from hpu_runtime.runner.runner import Runner
 
 _logger = logging.getLogger("hpu_runtime")
 
-# The cache's shape is part of every Gaudi recipe, so small changes in free memory should not change it.
-_SIGNIFICANT_BITS = 6
-_SMALLER_PASSES = "raise gpu_memory_utilization, or lower max_num_batched_tokens, max_num_seqs or max_model_len"
-
 
 @dataclass(frozen=True)
-class Capacity:
-    """What a scheduler may hand out."""
+class Startup:
+    """The quick checks have passed, and nothing is loaded yet."""
 
-    num_blocks: int  # ids 1 to this
-    max_model_len: int
+    settings: Settings
+    platform: Platform
+    checkpoint: Checkpoint
+    config: ModelConfig
+    manifest: str  # "absent", "reused" or "outdated"
+    progress: bool
 
+    @classmethod
+    def begin(cls, model: str | Path, given: Mapping[str, Any], progress: bool) -> "Startup":
+        settings = Settings.from_keywords(given)
+        cache_dir = settings.open_cache_dir()
+        platform = open_platform(settings.device, cache_dir, settings.enforce_eager)
+        checkpoint = Checkpoint(model, settings.revision)
+        startup = cls(settings, platform, checkpoint, read_model_config(checkpoint.config), "absent", progress)
+        if cache_dir is None or (stored := Manifest.read(cache_dir)) is None:
+            return startup
+        chosen = {name: value for name, value in given.items() if value not in (None, "auto")}
+        if differences := stored.differences(startup.facts(), chosen):
+            _logger.warning(
+                "%s was filled for another set-up, so graphs are built afresh. What differs: %s. "
+                "`hpu-runtime warmup` with these settings fills it for this one",
+                cache_dir,
+                "; ".join(differences),
+            )
+            return replace(startup, manifest="outdated")
+        return replace(startup, settings=replace(settings, **stored.settings), manifest="reused")
 
-@torch.inference_mode()
-def start_runner(
-    checkpoint: Checkpoint, config: ModelConfig, settings: Settings, platform: Platform, progress: bool
-) -> tuple[Runner, Capacity]:
-    blueprint = Blueprint.draw(config, settings, platform)
-    model = blueprint.model
-    needed, room = weight_bytes(model), platform.room(settings.gpu_memory_utilization)
-    if needed > room:
-        raise InputError(
-            f"the weights need {_size(needed)} of memory, but {platform.describe()} has {_size(room)} to give; "
-            "use a smaller model or a 16-bit dtype, free some memory, or raise gpu_memory_utilization"
-        )
-    dummy = settings.load_format == "dummy"
-    located = (
-        None if dummy else locate_weights(model, checkpoint.shards(), model.harmless_extras, dict(model.tied_copies))
-    )
-    try:
-        load_weights(model, platform.device, located, progress)
-        runner = Runner(blueprint, capture=not settings.enforce_eager)
-        capacity = _size_cache(runner, settings)
-        blueprint.allocate_caches(capacity.num_blocks)
-        if settings.skip_warmup:
+    def facts(self) -> dict[str, Any]:
+        versions = {"torch": str(torch.__version__), "hpu-runtime": hpu_runtime.__version__}
+        return {"model": self.config.fingerprint, **self.platform.identity(), **versions, "ranks": 1}
+
+    def load(self, instrument: Callable[[Decoder, Blueprint], None] | None = None) -> tuple[Runner, memory.Capacity]:
+        """A runner with its weights and cache, and no graph yet. `instrument` may wrap the loaded blocks."""
+        settings, platform = self.settings, self.platform
+        blueprint = Blueprint.draw(self.config, settings, platform)
+        model = blueprint.model
+        memory.require_room_for_weights(model, platform, settings)
+        located = None
+        if settings.load_format != "dummy":
+            located = locate_weights(model, self.checkpoint.shards(), model.harmless_extras, dict(model.tied_copies))
+        with self.working():
+            load_weights(model, platform, located, self.progress)
+            if instrument:
+                instrument(model, blueprint)
+            runner = Runner(blueprint, settings.layers_per_region)
+            capacity = memory.size_cache(runner, settings, self.manifest == "reused")
+            blueprint.allocate_caches(capacity.num_blocks)
+        return runner, capacity
+
+    def warm_up(self, runner: Runner, capacity: memory.Capacity) -> None:
+        if self.settings.skip_warmup:
             runner.graphs.skip_warmup()
-        else:
-            for key in tracked(list(runner.graphs), "Warming up", progress):
+            return
+        with self.working():
+            for key in tracked(list(runner.graphs), "Warming up", self.progress):
                 runner.graphs[key]
-            runner.graphs.seal()
-        platform.synchronize()
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise InputError(f"{platform.describe()} ran out of memory during start-up; {_SMALLER_PASSES}") from error
-    return runner, capacity
+            self.platform.synchronize()
+        runner.graphs.seal()
+        if self.manifest == "absent":
+            self.write_manifest(runner, capacity)
 
+    def write_manifest(self, runner: Runner, capacity: memory.Capacity) -> None:
+        blueprint, cache_dir = runner.blueprint, self.settings.open_cache_dir()
+        if cache_dir is not None:
+            resolved = replace(
+                self.settings,
+                dtype=str(blueprint.kernels.dtype).removeprefix("torch."),
+                plan=blueprint.plan,
+                max_graphs=max(self.settings.graph_budget, len(blueprint.plan)),
+                # A length that the cache cut short stays unset, and is cut in the same way next time.
+                max_model_len=capacity.max_model_len
+                if capacity.max_model_len == blueprint.limits.max_model_len
+                else None,
+                max_num_seqs=blueprint.limits.max_num_seqs,
+                max_num_batched_tokens=blueprint.limits.max_num_batched_tokens,
+                num_gpu_blocks_override=capacity.num_blocks,
+            )
+            Manifest(self.facts(), {name: getattr(resolved, name) for name in STORED_SETTINGS}).write(cache_dir)
 
-def _size_cache(runner: Runner, settings: Settings) -> Capacity:
-    blueprint, platform = runner.blueprint, runner.platform
-    limits, block_bytes = blueprint.limits, blueprint.block_bytes
-    blueprint.allocate_caches(1)
-    keys = list(runner.graphs)
-    reserve = platform.graph_memory((runner.uncaptured[key]() for key in _largest(keys)), len(keys))
-    room = platform.room(settings.gpu_memory_utilization) - reserve
-    one_request = -(-limits.max_model_len // limits.block_size)
-    blocks = settings.num_gpu_blocks_override
-    if blocks is None:
-        blocks = platform.cache_budget(room, one_request * block_bytes if settings.max_model_len else 0) // block_bytes
-        blocks = min(blocks, 2**31 // limits.block_size - 1)  # slots are int32
-        dropped_bits = max(blocks.bit_length() - _SIGNIFICANT_BITS, 0)
-        blocks = max(blocks >> dropped_bits << dropped_bits, min(blocks, one_request))
-    elif blocks * block_bytes > room:
-        raise InputError(
-            f"num_gpu_blocks_override asks for {_size(blocks * block_bytes)} of memory, but {_size(room)} is left "
-            f"after the weights and graphs; lower it, or {_SMALLER_PASSES}"
-        )
-    if blocks < 1:
-        raise InputError(f"the graphs need {_size(reserve)}, which leaves no memory for the cache; {_SMALLER_PASSES}")
-    longest = min(blocks * limits.block_size, limits.max_model_len)
-    if longest < limits.max_model_len:
-        cause = f"the cache holds {longest} tokens, fewer than max_model_len ({limits.max_model_len})"
-        if settings.max_model_len:
-            more = "num_gpu_blocks_override" if settings.num_gpu_blocks_override else "gpu_memory_utilization"
-            raise InputError(f"{cause}; lower max_model_len, or raise {more}")
-        _logger.warning("%s, so requests are limited to that; set max_model_len to choose a limit", cause)
-    return Capacity(blocks, longest)
-
-
-def _largest(keys: list[Hashable]) -> list[Hashable]:
-    """The graphs that may need the most memory: the buckets that no other contains, and the widest sampler."""
-    buckets = [key for key in keys if isinstance(key, Bucket)]
-
-    def contained(bucket: Bucket) -> bool:
-        return any(other != bucket and all(map(int.__le__, astuple(bucket), astuple(other))) for other in buckets)
-
-    return [*(bucket for bucket in buckets if not contained(bucket)), keys[len(buckets)]]
-
-
-def _size(size: int) -> str:
-    return f"{max(size, 0) / 2**30:.2f} GiB"
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with torch.inference_mode():
+                yield
+        except (RuntimeError, MemoryError) as error:
+            if not self.platform.is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{self.platform.describe()} ran out of memory during start-up; {memory.OUT_OF_MEMORY}"
+            ) from error

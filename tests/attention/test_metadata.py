@@ -9,6 +9,7 @@ from graphs import Bucket
 from hpu_runtime.attention import HPUAttentionBackendV1, HPUAttentionMetadataV1, PassAttention, metadata, static
 from hpu_runtime.core.cache_spec import AttentionSpec
 from hpu_runtime.platforms import open_platform
+from hpu_runtime.platforms.kernels import Kernels
 from tests.support.attention_rig import Rig
 
 
@@ -37,7 +38,9 @@ def test_flat_paged_decode_on_a_worked_example():
     keys, values = torch.tensor([[0, 0, 0, 0, 0, 1, 1, 0, 2, 9], [0, 0, 0, 0, 10, 20, 40, 50, 30, 99.0]])[
         ..., None, None
     ]
-    impl = HPUAttentionBackendV1.get_impl_cls()(AttentionSpec(1, 1, 1, 2), 1.0, open_platform("cpu"))
+    impl = HPUAttentionBackendV1.get_impl_cls()(
+        AttentionSpec(1, 1, 1, 2), 1.0, Kernels(open_platform("cpu"), torch.float32)
+    )
     query = torch.tensor([1.0, 2.0, 0.0])[:, None, None]
     out = impl.attend(query, query, query, (keys, values), PassAttention(meta.slot_mapping, 0, None, meta))
     assert out.flatten().tolist() == pytest.approx([25.7521, 41.1920, 0], abs=1e-4)
@@ -93,6 +96,8 @@ def test_a_prompt_on_a_131k_context_never_holds_its_whole_score_matrix():
         query, key, cache = (
             empty(n, h, 16, dtype=torch.float32) for n, h in ((tokens, heads), (tokens, 8), (context, 8))
         )
-        impl = HPUAttentionBackendV1.get_impl_cls()(AttentionSpec(heads, 8, 16, 128), 1.0, open_platform("cpu"))
+        impl = HPUAttentionBackendV1.get_impl_cls()(
+            AttentionSpec(heads, 8, 16, 128), 1.0, Kernels(open_platform("cpu"), torch.float32)
+        )
         impl.attend(query, key, key, (cache, cache), PassAttention(meta.slot_mapping, tokens, meta, None))
     assert largest.elements <= heads * tokens * context / 32

@@ -10,6 +10,7 @@ import pytest
 
 from hpu_runtime import SamplingParams
 from hpu_runtime.cli import flags
+from hpu_runtime.cli import generate as command
 from hpu_runtime.cli.terminal import printable
 from hpu_runtime.core.settings import Settings
 from tests.support.cli import run_cli
@@ -98,7 +99,6 @@ def test_lines_keep_their_order_their_options_and_their_other_keys(generate, tmp
 def test_an_interrupted_batch_keeps_its_results_and_the_old_file(generate, tmp_path, monkeypatch):
     (tmp_path / "in.jsonl").write_text("".join(f'{{"prompt": "a", "max_tokens": {count}}}\n' for count in (9, 1, 2)))
     (tmp_path / "out").write_text("old")
-    command = sys.modules["hpu_runtime.cli.generate"]
     result_line = command.result_line
 
     def interrupting(entry, result):

@@ -35,12 +35,12 @@ def normed(x, weight):
 
 def test_the_norm_of_some_heads(choose, randn):
     x, weight = randn(5, 7, 24)[:, 2:5], randn(24)
-    assert_close(choose(NORM).norm(x, weight, 0.1), normed(*exact(x, weight)))
+    assert_close(choose(NORM, 24).norm(x, weight, 0.1), normed(*exact(x, weight)))
 
 
 def test_the_norm_of_a_residual_sum(choose, randn):
     inputs = randn(3, 1100), randn(3, 1100), randn(1100)
-    out, total = choose(NORM).add_norm(*inputs[:2], 0.3, inputs[2], 0.1)
+    out, total = choose(NORM, 24).add_norm(*inputs[:2], 0.3, inputs[2], 0.1)
     x, residual, weight = exact(*inputs)
     assert_close(total, residual + 0.3 * x)
     assert_close(out, normed(residual + 0.3 * x, weight))
@@ -48,7 +48,7 @@ def test_the_norm_of_a_residual_sum(choose, randn):
 
 def test_rotation_is_a_complex_product(choose, randn):
     (query, key), angles = randn(5, 9, 24).split([6, 3], dim=1), randn(5, 1, 12)
-    turned = choose(ROTARY)(query, key, angles.cos().repeat(1, 1, 2), angles.sin().repeat(1, 1, 2))
+    turned = choose(ROTARY, 24)(query, key, angles.cos().repeat(1, 1, 2), angles.sin().repeat(1, 1, 2))
     for actual, x in zip(turned, exact(query, key), strict=True):
         product = torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angles.cpu().double())
         assert_close(actual, torch.cat((product.real, product.imag), dim=-1))

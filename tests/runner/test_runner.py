@@ -8,7 +8,7 @@ from graphs import Bucket, SealedError
 from hpu_runtime import LLM, InputError, SamplingParams
 from hpu_runtime.core.step import NewBlocks, NewRequest, Step
 from hpu_runtime.platforms.cpu import CpuPlatform
-from hpu_runtime.runner import startup
+from hpu_runtime.runner import memory
 from tests.support.checkpoints import assert_matches_transformers, random_prompts
 from tests.support.sampling import NEUTRAL
 
@@ -142,7 +142,7 @@ def test_memory_is_probed_with_the_buckets_that_no_other_contains():
         "general 32",
         "greedy 32",
     ]
-    assert startup._largest(keys) == [Bucket(64, 1), Bucket(16, 8), Bucket(0, 0, 4, 4), "general 32"]
+    assert memory._largest(keys) == [Bucket(64, 1), Bucket(16, 8), Bucket(0, 0, 4, 4), "general 32"]
 
 
 def test_cache_and_graphs_stay_within_the_memory_share(long_model, device, kernels):

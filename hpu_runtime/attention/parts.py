@@ -1,0 +1,88 @@
+"""The two parts of flat paged attention that Gaudi has fused ops for, in plain torch."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hpu_runtime.core.cache_spec import AttentionSpec
+from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, Trial, hpu_objection
+
+MaskedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+BlockFactors = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """Attention over [tokens, heads, size], under a mask of [queries, keys]."""
+    # The key heads act as a batch, since fewer of torch's fused kernels take grouped heads.
+    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    key, value = (x.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
+    attended = F.scaled_dot_product_attention(query, key, value, bias[None, None], scale=scale)
+    return attended.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def block_factors(maxima: Tensor, sums: Tensor, groups: Tensor, mapping: Tensor) -> Tensor:
+    """What turns a block's exponentials into its row's softmax. All float32, [blocks, kv, group, 1]."""
+    floor = maxima.new_full((mapping.shape[1] + 1, *maxima.shape[1:]), -torch.inf)
+    row_maxima = floor.scatter_reduce(0, groups.long().view(-1, 1, 1, 1).expand_as(maxima), maxima, "amax")
+    factors = (maxima - row_maxima.index_select(0, groups)).exp()
+    # Matmuls rather than a scattered sum: they suit Gaudi's matrix engines, and are repeatable on CUDA.
+    mapping = mapping.float()
+    totals = mapping @ (mapping.transpose(0, 1) @ (factors * sums).flatten(1))
+    # A row's total is at least 1, so the floor touches filler alone.
+    return factors / totals.clamp(min=1).view_as(factors)
+
+
+def _prompt_inputs(spec: AttentionSpec, dtype: torch.dtype, generator: torch.Generator) -> list[Tensor]:
+    """Two packed prompts, the second on cached context."""
+    owners = torch.tensor([1] * spec.block_size + [0] * 19 + [1] * 29)
+    order = torch.arange(len(owners))
+    visible = (owners[-48:, None] == owners) & (order[-48:, None] >= order)
+    shapes = (48, spec.num_heads), (len(owners), spec.num_kv_heads), (len(owners), spec.num_kv_heads)
+    tensors = [torch.randn(*shape, spec.head_dim, generator=generator) for shape in shapes]
+    return [x.to(dtype) for x in (*tensors, torch.where(visible, 0, -torch.inf))]
+
+
+def _call_prompt(kernel: MaskedAttention, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    # Not the default scale, so that an op which ignores it fails.
+    return kernel(query, key, value, bias, 1.5 * query.shape[2] ** -0.5)
+
+
+def _block_inputs(spec: AttentionSpec, dtype: torch.dtype, generator: torch.Generator) -> list[Tensor]:
+    """Three rows, a filler row, and two filler blocks."""
+    groups = torch.tensor([0, 0, 0, 1, 2, 2, 4, 4], dtype=torch.int32)
+    maxima, sums = torch.rand(2, 8, spec.num_kv_heads, spec.num_heads // spec.num_kv_heads, 1, generator=generator)
+    return [200 + 4 * maxima, 1 + 9 * sums, groups, (groups[:, None] == torch.arange(4)).to(dtype)]
+
+
+def _call_blocks(kernel: BlockFactors, maxima: Tensor, sums: Tensor, groups: Tensor, mapping: Tensor) -> Tensor:
+    # Filler's factors may be anything finite.
+    return kernel(maxima, sums, groups, mapping) * mapping.float().sum(1).view(-1, 1, 1, 1) + 0.01
+
+
+def _adjustment_objection(kernels: Kernels, case: object) -> str | None:
+    return hpu_objection(kernels) or ("needs a Gaudi3" if kernels.platform.identity()["chip"] == "GAUDI2" else None)
+
+
+MASKED_ATTENTION: Operation[MaskedAttention] = Operation(
+    "attention.prompt",
+    {
+        "hpu": Implementation("hpu_runtime.attention.hpu_parts:masked_attention", hpu_objection, "FusedSDPA"),
+        "static": Implementation(f"{__name__}:masked_attention"),
+    },
+    Trial(_prompt_inputs, _call_prompt),
+)
+BLOCK_FACTORS: Operation[BlockFactors] = Operation(
+    "attention.blocks",
+    {
+        "hpu": Implementation(
+            "hpu_runtime.attention.hpu_parts:block_factors",
+            _adjustment_objection,
+            "block_softmax_adjustment",
+            optional=True,
+        ),
+        "static": Implementation(f"{__name__}:block_factors"),
+    },
+    Trial(_block_inputs, _call_blocks),
+)

@@ -1,0 +1,42 @@
+"""`hpu-runtime doctor`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from hpu_runtime.cli.flags import KERNEL_FLAGS, AsJson, with_flags
+from hpu_runtime.cli.terminal import print_json, print_pairs, print_table, printable
+
+
+@with_flags("engine", KERNEL_FLAGS)
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(help="Check at this model's head sizes. Only its config is read.")
+    ] = None,
+    *,
+    as_json: AsJson = False,
+    engine: dict[str, Any],
+) -> None:
+    """Show what was found, what will be used, what is wrong and how to mend it."""
+    import hpu_runtime.platforms  # noqa: F401 (first, as it imports torch with care)
+    from hpu_runtime.engine.doctor import diagnose
+
+    diagnosis = diagnose(model, engine)
+    if as_json:
+        print_json(asdict(diagnosis))
+    else:
+        found = ", ".join(name for name, present in diagnosis.devices.items() if present)
+        versions = {name: version or "not installed" for name, version in diagnosis.versions.items()}
+        print_pairs({**versions, "devices found": found, **(diagnosis.platform or {}), **diagnosis.environment})
+        rows = [
+            [each["operation"], each["implementation"], "; ".join(f"{k} {v}" for k, v in each["passed_over"].items())]
+            for each in diagnosis.operations
+        ]
+        print_table(["operation", "implementation", "passed over"], rows)
+        print_table(["self-check", "result"], list(diagnosis.self_check.items()))
+        for problem in diagnosis.problems:
+            print(printable(f"Problem: {problem.cause}\n Remedy: {problem.remedy}"))
+        if not diagnosis.problems:
+            print("No problem was found.")
+    raise typer.Exit(1 if diagnosis.problems else 0)

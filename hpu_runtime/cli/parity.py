@@ -1,0 +1,74 @@
+"""`hpu-runtime parity`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hpu_runtime.cli.flags import ENGINE_FLAGS, KERNEL_FLAGS, AsJson, Model, with_flags
+from hpu_runtime.cli.terminal import print_json, print_pairs, print_table, tell
+
+app = typer.Typer(no_args_is_help=True, help="Record a model's layers on one platform, and compare them on another.")
+
+_CHECK_FLAGS = {**KERNEL_FLAGS, **{name: ENGINE_FLAGS[name] for name in ("load_format", "layers_per_region")}}
+
+
+@app.command()
+@with_flags("engine", {**_CHECK_FLAGS, "block_size": ENGINE_FLAGS["block_size"]})
+def record(
+    model: Model,
+    *,
+    output: Annotated[Path, typer.Option(help="The recording, a safetensors file.")],
+    as_json: AsJson = False,
+    engine: dict[str, Any],
+) -> None:
+    """Store each layer's output, and the logits, of a short script run through real graphs."""
+    from hpu_runtime.parity import compare
+
+    about = compare.record(model, output, engine, progress=True).about
+    (print_json if as_json else print_pairs)({"recording": str(output), **about})
+
+
+@app.command()
+@with_flags("engine", _CHECK_FLAGS)
+def check(
+    recording: Annotated[Path, typer.Argument(help="A file from `parity record`.")],
+    *,
+    model: Annotated[
+        str | None, typer.Option(help="Where the recorded model is here, if not in the same place.")
+    ] = None,
+    as_json: AsJson = False,
+    engine: dict[str, Any],
+) -> None:
+    """Run a recording's script here, and name the first layer that disagrees."""
+    from hpu_runtime.parity import compare
+
+    report = compare.check(recording, model, engine, progress=True)
+    fault = report.first_fault
+    if as_json:
+        first = fault and {"layer": fault.name, "phases": fault.failed_phases}
+        print_json({"passed": fault is None, "first_fault": first, **asdict(report)})
+    else:
+        shown = ("chip", "sdk", "mode", "dtype", "kernels")
+        sides = {"recorded on": report.recorded_on, "checked on": report.checked_on}
+        print_pairs({f"{side}: {key}": about[key] for side, about in sides.items() for key in shown})
+        rows = [
+            [
+                each.name,
+                *(f"{x:.1e}" for x in (*each.errors.values(), each.threshold, each.drift)),
+                "FAULT" * bool(each.failed_phases),
+            ]
+            for each in report.layers
+        ]
+        print_table(["layer", *report.layers[0].errors, "threshold", "drift", ""], rows)
+    if fault is None:
+        tell("Passed: every layer's own error is within its threshold.")
+        return
+    remedy = (
+        "check that the weights are the same"
+        if fault.name == "embedding"
+        else "try --kernels static and --enforce-eager to narrow it down"
+    )
+    tell(f"Failed: the first fault is in {fault.name}, during {' and '.join(fault.failed_phases)}; {remedy}")
+    raise typer.Exit(1)

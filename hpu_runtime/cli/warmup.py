@@ -1,0 +1,44 @@
+"""`hpu-runtime warmup`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from hpu_runtime.cli.flags import ENGINE_FLAGS, AsJson, Model, with_flags
+from hpu_runtime.cli.terminal import print_json, print_pairs, print_table
+
+
+@with_flags("engine", ENGINE_FLAGS)
+def warmup(model: Model, *, as_json: AsJson = False, engine: dict[str, Any]) -> None:
+    """Build, run and time every graph. With --cache-dir, later starts reuse what was built."""
+    from hpu_runtime import warmup as warm_up
+
+    report = warm_up(model, use_tqdm_on_load=True, **engine)
+    if as_json:
+        print_json(asdict(report))
+        return
+    print_table(
+        ["graph", "build s", "memory MiB", "run ms"],
+        [
+            [
+                each.name,
+                f"{each.build_seconds:.2f}",
+                f"{each.memory_bytes / 2**20:.1f}",
+                f"{each.run_seconds * 1e3:.2f}",
+            ]
+            for each in report.graphs
+        ],
+    )
+    buckets = sum(each.bucket is not None for each in report.graphs)
+    seconds = sum(each.build_seconds for each in report.graphs)
+    print_pairs(
+        {
+            **report.facts,
+            "dtype": report.dtype,
+            "kernels": report.kernels,
+            "cache": f"{report.num_blocks} blocks, for requests of up to {report.max_model_len} tokens",
+            "graphs": f"{buckets} buckets and {len(report.graphs) - buckets} small graphs, built in {seconds:.1f} s",
+            "worst padding": f"{report.modelled_worst_padding:.0%} of a step's time (modelled)",
+            "recipes compiled": report.compilations,
+            "manifest": ("reused" if report.manifest == "reused" else "written") if "cache_dir" in engine else None,
+        }
+    )

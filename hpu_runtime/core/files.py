@@ -1,0 +1,36 @@
+"""Files that users keep."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.json_file import JsonFile
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft beside `path` that takes its place when the block ends well, so no reader ever sees half a file."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file; name another")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.touch()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; choose another place") from error
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def require_format(file: JsonFile, kind: str, version: int) -> None:
+    """Every stored file names its `format` and its `version`."""
+    if file.values.get("format") != kind:
+        raise InputError(f"{file.name} is not a file of the kind {kind!r}; check the path")
+    if file.integer("version") > version:
+        raise InputError(
+            f"{file.name} has format version {file.integer('version')}, from a later release; upgrade hpu-runtime"
+        )

@@ -1,0 +1,103 @@
+"""What was found, what will be used, what is wrong and how to mend it."""
+
+import logging
+import platform as host
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import hpu_runtime
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.core.settings import Settings
+from hpu_runtime.loading.checkpoint import Checkpoint
+from hpu_runtime.models.families import read_model_config
+from hpu_runtime.platforms import hpu_environment, open_platform
+from hpu_runtime.platforms.registry import PLATFORMS
+from hpu_runtime.runner.blueprint import Blueprint
+from hpu_runtime.sampling.sampler import TRUNCATE
+
+_PACKAGES = ("torch", "habana-torch-plugin", "triton", "transformers", "numpy")
+# Without a model, the self-check uses the heads of Llama 3 8B.
+_USUAL_MODEL = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    cause: str
+    remedy: str
+
+
+@dataclass
+class Diagnosis:
+    versions: dict[str, str | None]
+    devices: dict[str, bool]  # whether each platform's hardware or software is there
+    environment: dict[str, str] = field(default_factory=dict)
+    platform: dict[str, str] | None = None
+    operations: list[dict[str, Any]] = field(default_factory=list)
+    self_check: dict[str, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+
+class _Findings(logging.Handler):
+    """Every error and warning of ours reads "cause; remedy"."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(logging.WARNING)
+        self._problems = problems
+
+    def add(self, message: str) -> None:
+        cause, _, remedy = message.partition("; ")
+        self._problems.append(Problem(cause, remedy))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.add(record.getMessage())
+
+
+def diagnose(model: str | Path | None, given: Mapping[str, Any]) -> Diagnosis:
+    """Goes through start-up as far as the choice of kernels. It loads no weights."""
+    versions = {"hpu-runtime": hpu_runtime.__version__, "python": host.python_version(), "system": host.platform()}
+    diagnosis = Diagnosis(
+        versions={**versions, **{name: _version(name) for name in _PACKAGES}},
+        devices={name: platform.is_present() for name, platform in PLATFORMS.items()},
+    )
+    logger, findings = logging.getLogger("hpu_runtime"), _Findings(diagnosis.problems)
+    logger.addHandler(findings)
+    try:
+        _examine(diagnosis, model, Settings.from_keywords(given))
+    except InputError as error:
+        findings.add(str(error))
+    finally:
+        logger.removeHandler(findings)
+    diagnosis.environment = hpu_environment.variables()
+    return diagnosis
+
+
+def _examine(diagnosis: Diagnosis, model: str | Path | None, settings: Settings) -> None:
+    platform = open_platform(settings.device, enforce_eager=settings.enforce_eager)
+    free = f"{platform.room(1.0) / 2**30:.1f} GiB"
+    diagnosis.platform = {"name": platform.name, **platform.identity(), "free memory": free}
+    file = Checkpoint(model, settings.revision).config if model else JsonFile("the usual model", _USUAL_MODEL)
+    kernels = Blueprint.draw(read_model_config(file), settings, platform, checks=True).kernels
+    kernels.choose(TRUNCATE)
+    diagnosis.platform |= {**platform.identity(), "dtype": str(kernels.dtype).removeprefix("torch.")}
+    diagnosis.operations = [asdict(choice) for choice in kernels.choices]
+    diagnosis.self_check = {subject: failure or "passed" for subject, failure in kernels.self_checks.items()}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

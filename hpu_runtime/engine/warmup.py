@@ -1,0 +1,78 @@
+"""Build, run and time every graph ahead of serving."""
+
+import statistics
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphs import Bucket, worst_padding
+from hpu_runtime.core.progress import tracked
+from hpu_runtime.runner.runner import Runner
+from hpu_runtime.runner.startup import Startup
+
+_TIMED_RUNS = 5
+_TIMED_SECONDS = 0.25  # a slower graph is timed fewer times
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    name: str
+    bucket: Bucket | None  # None for the small graphs
+    build_seconds: float  # with the first run
+    memory_bytes: int  # the most that building and running it took, beyond the weights and the cache
+    run_seconds: float  # on padding
+
+
+@dataclass(frozen=True)
+class WarmupReport:
+    facts: dict[str, Any]
+    dtype: str
+    kernels: dict[str, str]
+    num_blocks: int
+    max_model_len: int
+    manifest: str  # how the cache folder's was found: "absent", "reused" or "outdated"
+    compilations: int | None  # the recipes that the Gaudi SDK compiled
+    modelled_worst_padding: float
+    graphs: list[GraphReport]
+
+
+def warmup(model: str | Path, *, use_tqdm_on_load: bool = False, **settings: Any) -> WarmupReport:
+    """Takes `LLM`'s arguments. With `cache_dir`, a later start on that folder reuses all that was built."""
+    startup = Startup.begin(model, settings, use_tqdm_on_load)
+    compiled_before = startup.platform.counters().get("compilations")
+    runner, capacity = startup.load()
+    with startup.working():
+        graphs = [_measure(runner, key) for key in tracked(list(runner.graphs), "Warming up", use_tqdm_on_load)]
+    if startup.manifest != "reused":
+        startup.write_manifest(runner, capacity)
+    blueprint = runner.blueprint
+    return WarmupReport(
+        facts=startup.facts(),
+        dtype=str(blueprint.kernels.dtype).removeprefix("torch."),
+        kernels=blueprint.kernels.summary(),
+        num_blocks=capacity.num_blocks,
+        max_model_len=capacity.max_model_len,
+        manifest=startup.manifest,
+        compilations=None if compiled_before is None else startup.platform.counters()["compilations"] - compiled_before,
+        modelled_worst_padding=worst_padding(blueprint.plan, blueprint.limits, blueprint.cost),
+        graphs=graphs,
+    )
+
+
+def _measure(runner: Runner, key: Hashable) -> GraphReport:
+    def run() -> float:
+        began = time.perf_counter()
+        runner.graphs[key]()
+        runner.platform.synchronize()
+        return time.perf_counter() - began
+
+    times: list[float] = []
+    memory = runner.platform.peak_memory(lambda: times.append(run()))
+    build_seconds = times.pop()
+    while len(times) < _TIMED_RUNS and sum(times) < _TIMED_SECONDS:
+        times.append(run())
+    return GraphReport(
+        str(key), key if isinstance(key, Bucket) else None, build_seconds, memory, statistics.median(times)
+    )

@@ -1,0 +1,101 @@
+"""Runs the script through real graphs, with taps between the layers that are part of those graphs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphs.bucket import Ints
+from hpu_runtime.core.sampling_params import SamplingParams
+from hpu_runtime.core.step import NewBlocks, NewRequest, Step
+from hpu_runtime.models.decoder import Decoder, PassContext, Stream
+from hpu_runtime.parity.script import Script, ScriptedPass
+from hpu_runtime.runner.blueprint import Blueprint
+from hpu_runtime.runner.startup import Startup
+
+_GREEDY = SamplingParams(temperature=0, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    hidden: Tensor  # [layers + 1, tokens, size]: the embedding, then each layer's output
+    logits: Tensor  # [pieces, vocabulary]
+
+
+class Tap(nn.Module):
+    """Stores the residual stream, and passes on a given one in its place wherever the first column says so."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        config, platform = blueprint.model.config, blueprint.kernels.platform
+        tokens = max(bucket.tokens for bucket in blueprint.plan.buckets)
+        self._residual_scale = config.residual_scale
+        self.seen = platform.zeros((tokens, config.hidden_size), blueprint.kernels.dtype)
+        self.given = platform.zeros((tokens * (1 + config.hidden_size),), torch.float32)
+
+    def forward(self, stream: Stream) -> Stream:
+        update, residual = stream
+        tokens = update.shape[0]
+        total = (residual.float() + update.float() * self._residual_scale).to(update.dtype)
+        self.seen.index_copy_(0, torch.arange(tokens, device=total.device), total)
+        given = self.given.view(self.seen.shape[0], -1)[:tokens]
+        forced = given[:, :1] > 0
+        return torch.where(forced, 0, update), torch.where(forced, given[:, 1:].to(update.dtype), residual)
+
+
+class TappedBlock(nn.Module):
+    def __init__(self, block: nn.Module, before: Tap | None, after: Tap) -> None:
+        super().__init__()
+        self.block = block
+        self.before = before or nn.Identity()
+        self.after = after
+
+    def forward(self, stream: Stream, context: PassContext) -> Stream:
+        return self.after(self.block(self.before(stream), context))
+
+
+class Probe:
+    def __init__(self, model: str | Path, script: Script, settings: Mapping[str, Any], progress: bool) -> None:
+        self.script = script
+        self.startup = Startup.begin(model, {**settings, **script.settings}, progress)
+        self._taps: list[Tap] = []
+
+    def start(self) -> None:
+        self._runner, capacity = self.startup.load(self._instrument)
+        self.startup.warm_up(self._runner, capacity)
+        self.kernels = self._runner.blueprint.kernels
+
+    @torch.inference_mode()
+    def run(self, token_ids: Ints, forced: Tensor | None = None) -> Outputs:
+        """With `forced`, each layer reads that in place of the layer before, so no error carries over."""
+        hidden, logits, done = [], [], 0
+        for scripted in self.script.passes:
+            tokens = int(scripted.counts.sum())
+            for index, tap in enumerate(self._taps):
+                given = torch.zeros(len(tap.seen), 1 + tap.seen.shape[1])
+                if forced is not None:
+                    given[:tokens, 0], given[:tokens, 1:] = 1, forced[index, done : done + tokens]
+                self._runner.platform.upload(given.numpy().ravel(), tap.given)
+            self._runner.execute(self._step(scripted, token_ids))()
+            hidden.append(torch.stack([tap.seen.cpu()[:tokens] for tap in self._taps]))
+            logits.append(self._runner.logits(scripted.counts.cumsum() - 1))
+            done += tokens
+        return Outputs(torch.cat(hidden, dim=1), torch.cat(logits))
+
+    def _instrument(self, model: Decoder, blueprint: Blueprint) -> None:
+        taps = self._taps = [Tap(blueprint) for _ in range(len(model.blocks) + 1)]
+        model.blocks = nn.ModuleList(
+            TappedBlock(block, None if index else taps[0], taps[index + 1]) for index, block in enumerate(model.blocks)
+        )
+
+    def _step(self, scripted: ScriptedPass, token_ids: Ints) -> Step:
+        new = [] if scripted.phase == "decode" else scripted.requests.tolist()
+        added = [NewRequest(request + 1, token_ids[request], self.script.width, _GREEDY) for request in new]
+        entries = [(request + 1, *entry) for request in new for entry in enumerate(self.script.block_tables[request])]
+        blocks = NewBlocks(*np.array(entries, int).reshape(-1, 3).T.tolist())
+        new_blocks = dict.fromkeys(self._runner.blueprint.groups, blocks)
+        return Step(scripted.requests + 1, scripted.starts, scripted.counts, added=added, new_blocks=new_blocks)

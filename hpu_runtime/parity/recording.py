@@ -1,0 +1,67 @@
+"""The recording's file: safetensors, with a versioned JSON description."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.files import require_format
+from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.core.settings import BLOCK_SIZES
+from hpu_runtime.parity.script import Script
+
+_FORMAT, _VERSION = "hpu-runtime-parity", 1
+_KEY = "hpu_runtime"
+_TENSORS = ("token_ids", "hidden", "logits", "noise")
+
+
+@dataclass(frozen=True)
+class Recording:
+    about: Mapping[str, Any]  # the model, its settings, the platform and the kernels
+    token_ids: Tensor
+    hidden: Tensor
+    logits: Tensor
+    noise: Tensor  # for each layer and the logits: the error that one rounding of its input causes
+
+    @property
+    def script(self) -> Script:
+        return Script(self.about["block_size"])
+
+    def to_bytes(self) -> bytes:
+        description = {"format": _FORMAT, "version": _VERSION, "about": self.about, "sha256": self._digest()}
+        return save({name: getattr(self, name).contiguous() for name in _TENSORS}, {_KEY: json.dumps(description)})
+
+    @classmethod
+    def read(cls, path: Path) -> "Recording":
+        remedy = "record it again with `hpu-runtime parity record`"
+        if not path.is_file():
+            raise InputError(f"{path} is not a file; check the path")
+        try:
+            with safe_open(path, framework="pt") as file:
+                description = JsonFile(str(path), dict(json.loads((file.metadata() or {}).get(_KEY, "{}"))))
+                require_format(description, _FORMAT, _VERSION)
+                recording = cls(description.section("about").values, *map(file.get_tensor, _TENSORS))
+        except InputError:
+            raise
+        except (SafetensorError, OSError, ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{path} is damaged, or not a parity recording ({error}); {remedy}") from error
+        description.section("about").integer("block_size", None, BLOCK_SIZES[0], BLOCK_SIZES[-1])
+        if recording._digest() != description.values.get("sha256"):
+            raise InputError(f"{path} is damaged: its checksum is wrong; {remedy}")
+        return recording
+
+    def _digest(self) -> str:
+        digest = hashlib.sha256(json.dumps(self.about, sort_keys=True).encode())
+        for name in _TENSORS:
+            tensor = getattr(self, name)
+            digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()

@@ -1,0 +1,166 @@
+"""Intel Gaudi2 and Gaudi3. Each region is a static compiled recipe or, in lazy mode, part of an HPU Graph."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.platforms import hpu_environment
+from hpu_runtime.platforms.interface import Graph, Platform, Region, Traits, collection_paused
+
+_logger = logging.getLogger("hpu_runtime")
+
+# Data-sheet rates of the two chips: bf16 operations, and bytes of memory, a second.
+_RATES = {"GAUDI2": (4.32e14, 2.46e12), "GAUDI3": (1.678e15, 3.67e12)}
+_ATTAINED_SHARE = 0.75
+# For the recipes themselves, and what HPU Graphs keep between them. The SDK cannot say beforehand.
+_GRAPH_SHARE = 0.1
+_MOST_TRACES = 2**16
+
+
+class HpuPlatform(Platform):
+    name = "hpu"
+
+    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False) -> None:
+        super().__init__(cache_dir, enforce_eager)
+        hpu_environment.load_bridge(cache_dir)
+        from habana_frameworks.torch import core
+        from habana_frameworks.torch.hpu.metrics import metric_global
+        from habana_frameworks.torch.utils.internal import is_lazy
+
+        self.chip = hpu_environment.acquire_card()
+        if self.chip not in _RATES:
+            raise InputError(f"{self.chip} is not supported; use a Gaudi2 or a Gaudi3, or another device")
+        if warning := hpu_environment.sdk_warning():
+            _logger.warning(warning)
+        self.device = torch.device("hpu")
+        self.lazy: bool = is_lazy()
+        flops, bytes_per_second = (rate * _ATTAINED_SHARE for rate in _RATES[self.chip])
+        self.traits = Traits(
+            max_num_seqs=128,
+            max_num_batched_tokens=2048,
+            runs_ahead=True,
+            mixed_passes=False,
+            flops=flops,
+            bytes_per_second=bytes_per_second,
+            launch_seconds=3e-5,
+            self_checks=True,
+            loads_whole_tensors=True,
+        )
+        self._hpu: Any = torch.hpu  # type: ignore[attr-defined]
+        self._mark_step = core.mark_step
+        self._metrics = {
+            "compilations": metric_global("graph_compilation"),
+            "cpu_fallbacks": metric_global("cpu_fallback"),
+        }
+        self._used_by_others = self._hpu.memory_stats()["InUse"]
+        self._staged: list[Tensor] = []
+
+    @staticmethod
+    def is_present() -> bool:
+        return hpu_environment.sdk_is_installed() or hpu_environment.card_is_plugged_in()
+
+    def identity(self) -> dict[str, str]:
+        mode = ("lazy", "hpu-graphs") if self.lazy else ("eager", "compile")
+        return {"chip": self.chip, "sdk": hpu_environment.sdk_version(), "mode": mode[self.captures]}
+
+    def auto_dtype(self, checkpoint_dtype: str | None) -> torch.dtype:
+        return torch.bfloat16
+
+    def room(self, utilization: float) -> int:
+        self.synchronize()
+        free, total = self._hpu.mem_get_info()
+        return min(free, int(total * utilization) - (total - free - self._used_by_others))
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        self.synchronize()
+        self._hpu.reset_peak_memory_stats()
+        before = self._hpu.memory_stats()["InUse"]
+        work()
+        self.synchronize()
+        return max(self._hpu.memory_stats()["MaxInUse"] - before, 0)
+
+    def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
+        # The scratch cache has a shape of its own, so its traces would be wasted. Unfused ops need more, not less.
+        with torch.compiler.set_stance("force_eager"):
+            workspace = max(map(self.peak_memory, largest))
+        return workspace + int(_GRAPH_SHARE * self._hpu.mem_get_info()[0])
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return super().is_out_of_memory(error) or "Allocation failed" in str(error)
+
+    def compile(self, region: Region) -> Region:
+        if self.lazy:
+
+            @functools.wraps(region)
+            def one_recipe(*arguments: object) -> object:
+                # Flushing here gives equal regions equal recipes, so the SDK compiles only the first.
+                result = region(*arguments)
+                self._mark_step()
+                return result
+
+            return cast(Region, one_recipe)
+        if not self.captures:
+            return region
+        # A region has a trace for each bucket. The plan bounds them, so Dynamo's limit of 8 must not.
+        config: Any = torch._dynamo.config
+        config.recompile_limit = max(config.recompile_limit, _MOST_TRACES)
+        config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _MOST_TRACES)
+        options: dict[str, Any] = {"force_static_compile": True}
+        return cast(
+            Region, torch.compile(region, backend="hpu_backend", fullgraph=True, dynamic=False, options=options)
+        )
+
+    def capture(self, graph: Graph) -> Graph:
+        def flushed() -> None:
+            graph()
+            self._mark_step()
+
+        replay = flushed
+        if self.lazy and self.captures:
+            recording = self._hpu.HPUGraph()
+            with collection_paused(), self._hpu.graph(recording):
+                flushed()
+            replay = recording.replay
+        replay()
+        self.synchronize()
+        return replay
+
+    def counters(self) -> dict[str, int]:
+        counts = {name: dict(metric.stats())["TotalNumber"] for name, metric in self._metrics.items() if metric}
+        # The SDK counts a new trace only if it also needs a new recipe.
+        return counts if self.lazy else counts | {"traces": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
+
+    def zeros(self, shape: Iterable[int], dtype: torch.dtype) -> Tensor:
+        tensor = super().zeros(shape, dtype)
+        self._mark_step()  # or lazy mode would compile one recipe for the caches of all layers together
+        return tensor
+
+    def upload(self, source: np.ndarray, target: Tensor, used: int | None = None) -> None:
+        # All of it: a copy into part of a tensor is an operation with a shape, and so needs a recipe.
+        self._staged.append(torch.from_numpy(source))
+        target.copy_(self._staged[-1], non_blocking=True)
+
+    def download(self, source: Tensor) -> Callable[[], np.ndarray]:
+        staging = torch.empty(source.shape, dtype=source.dtype).copy_(source, non_blocking=True)
+        done = self._hpu.Event()
+        done.record()
+        uploads, self._staged = self._staged, []
+
+        def wait() -> np.ndarray:
+            done.synchronize()
+            uploads.clear()  # only now is it certain that the SDK has read them
+            return staging.numpy()
+
+        return wait
+
+    def synchronize(self) -> None:
+        self._mark_step()
+        self._hpu.synchronize()
+        self._staged.clear()

@@ -1,0 +1,19 @@
+"""The platforms, in the order that `auto` tries them."""
+
+from pathlib import Path
+
+from hpu_runtime.core.errors import require_choice
+from hpu_runtime.platforms.cpu import CpuPlatform
+from hpu_runtime.platforms.cuda import CudaPlatform
+from hpu_runtime.platforms.hpu import HpuPlatform
+from hpu_runtime.platforms.interface import Platform
+
+PLATFORMS: dict[str, type[Platform]] = {"hpu": HpuPlatform, "cuda": CudaPlatform, "cpu": CpuPlatform}
+
+
+def open_platform(device: str = "auto", cache_dir: Path | None = None, enforce_eager: bool = False) -> Platform:
+    """The platform of that name, or the first one that is present. A broken one raises; it is not passed over."""
+    require_choice("device", device, ["auto", *PLATFORMS])
+    if device == "auto":
+        device = next(name for name, platform in PLATFORMS.items() if platform.is_present())
+    return PLATFORMS[device](cache_dir, enforce_eager)

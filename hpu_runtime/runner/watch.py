@@ -1,0 +1,36 @@
+"""After warm-up nothing should compile or fall back to the CPU. This notices when something does."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from hpu_runtime.platforms.interface import Platform
+
+_logger = logging.getLogger("hpu_runtime")
+
+
+class Watch:
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._seen = platform.counters()
+        self.rises: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by graph, then by counter
+
+    def reset(self) -> None:
+        """The counters belong to the process, so what happened between calls is somebody else's."""
+        self._seen = self._platform.counters()
+
+    def check(self, graph: Hashable) -> None:
+        """Charge any rise to `graph`. The SDK works behind the caller, so it may be the graph before."""
+        seen, self._seen = self._seen, self._platform.counters()
+        if seen == self._seen:
+            return
+        for counter, count in self._seen.items():
+            if count > seen[counter]:
+                if not self.rises[str(graph)][counter]:
+                    _logger.warning(
+                        "%s rose after warm-up, in the graph '%s', which slows serving; "
+                        "report it with `hpu-runtime doctor --json`",
+                        counter,
+                        graph,
+                    )
+                self.rises[str(graph)][counter] += count - seen[counter]
