@@ -40,6 +40,14 @@ def platform(device):
     return open_platform(device)
 
 
+def pytest_collection_modifyitems(config, items):
+    # The SDK double computes on the CPU, so its tests say nothing of another device.
+    if config.getoption("device") != "cpu":
+        doubled = [item for item in items if item.get_closest_marker("double") or "sdk_double" in item.path.parts]
+        config.hook.pytest_deselected(items=doubled)
+        items[:] = [item for item in items if item not in doubled]
+
+
 def pytest_generate_tests(metafunc):
     if "kernels" in metafunc.fixturenames:
         metafunc.parametrize("kernels", KERNELS[metafunc.config.getoption("device")], indirect=True)

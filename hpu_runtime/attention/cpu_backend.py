@@ -21,6 +21,8 @@ from hpu_runtime.core.arrays import padded
 
 # Decode rows share a call while the longest is within this ratio of the shortest.
 _LENGTH_RATIO = 1.4
+# Bounds the mask of a prompt on cached context.
+_TILE_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Call:
 
     tokens: slice
     slots: Tensor  # of each request's keys, joined
-    bias: Tensor | None
+    bias: Tensor | None = None  # decode
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,7 @@ class CpuAttentionBuilder(UnpaddedBlocksBuilder[CpuAttentionMetadata]):
         for count, start, stop in zip(*(tensors[name].tolist() for name in ("counts", "starts", "stops")), strict=True):
             if not count:
                 break
-            keys, bias = torch.arange(start, stop), None
-            if count < len(keys) or self.spec.window is not None:
-                distances = keys[-count:, None] - keys
-                bias = self._bias((distances >= 0) & (distances < (self.spec.window or len(keys))))
-            calls.append(Call(slice(first, first + count), self._slots(tensors, keys), bias))
+            calls.append(Call(slice(first, first + count), self._slots(tensors, torch.arange(start, stop))))
             first += count
         return CpuAttentionMetadata(calls)
 
@@ -79,16 +77,15 @@ class CpuAttentionBuilder(UnpaddedBlocksBuilder[CpuAttentionMetadata]):
             keys = starts + torch.arange(int(lengths[end - 1]))
             # A shorter row repeats its own last key, masked, so that it touches nobody else's memory.
             slots = self._slots(tensors, torch.minimum(keys, stops - 1).flatten())
-            calls.append(Call(slice(first, end), slots, self._bias(keys < stops)[:, None, None]))
+            calls.append(
+                Call(slice(first, end), slots, torch.where(keys < stops, 0, -torch.inf).to(self.dtype)[:, None, None])
+            )
             first = end
         return CpuAttentionMetadata(calls, order)
 
     def _slots(self, tensors: Mapping[str, Tensor], keys: Tensor) -> Tensor:
         size = self.spec.block_size
         return tensors["block_list"][keys // size] * size + keys % size
-
-    def _bias(self, visible: Tensor) -> Tensor:
-        return torch.where(visible, 0, -torch.inf).to(self.dtype)
 
 
 class CpuAttentionImpl(AttentionImpl[CpuAttentionMetadata]):
@@ -102,20 +99,40 @@ class CpuAttentionImpl(AttentionImpl[CpuAttentionMetadata]):
     ) -> Tensor:
         out = query.new_zeros(query.shape)
         for call in pass_.prefill.calls if pass_.prefill else ():
-            out[call.tokens] = self._attend(query[None, call.tokens].transpose(1, 2), caches, call)[0].transpose(0, 1)
+            keys, values = self._fetch(caches, call, 1)
+            self._prefill(query[call.tokens], keys, values, out[call.tokens])
         if pass_.decode and pass_.decode.calls and pass_.decode.order is not None:
             rows = pass_.decode.order + pass_.prompt_tokens
             # The heads that share keys stand in for the tokens of a prompt, so the keys are read once.
             queries = query.index_select(0, rows).view(len(rows), key.shape[1], -1, key.shape[2])
-            attended = [self._attend(queries[call.tokens], caches, call) for call in pass_.decode.calls]
+            attended = [self._decode(queries[call.tokens], caches, call) for call in pass_.decode.calls]
             out.index_copy_(0, rows, torch.cat(attended).flatten(1, 2))
         return out
 
-    def _attend(self, queries: Tensor, caches: Caches, call: Call) -> Tensor:
-        shape = (queries.shape[0], -1, self.spec.num_kv_heads, self.spec.head_dim)
+    def _prefill(self, query: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+        context, window = keys.shape[2] - len(query), self.spec.window
+        tile = _TILE_TOKENS if context or window else len(query)
+        for start in range(0, len(query), tile):
+            queries = query[None, start : start + tile].transpose(1, 2)
+            stop, bias = context + start + queries.shape[2], None
+            if context or window:
+                hidden = query.new_full((queries.shape[2], stop), -torch.inf)
+                bias = hidden.triu(context + start + 1) + (hidden.tril(context + start - window) if window else 0)
+            attended = self._attend(queries, keys[:, :, :stop], values[:, :, :stop], bias)
+            out[start : start + tile] = attended[0].transpose(0, 1)
+
+    def _decode(self, queries: Tensor, caches: Caches, call: Call) -> Tensor:
+        keys, values = self._fetch(caches, call, len(queries))
+        return self._attend(queries, keys, values, call.bias)
+
+    def _fetch(self, caches: Caches, call: Call, requests: int) -> Caches:
+        shape = (requests, -1, self.spec.num_kv_heads, self.spec.head_dim)
         keys, values = (cache.index_select(0, call.slots).view(shape).transpose(1, 2) for cache in caches)
+        return keys, values
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         return F.scaled_dot_product_attention(
-            queries, keys, values, call.bias, is_causal=call.bias is None, scale=self.scale, enable_gqa=True
+            queries, keys, values, bias, is_causal=bias is None, scale=self.scale, enable_gqa=True
         )
 
 

@@ -1,5 +1,6 @@
 """The `hpu-runtime` command. Importing it does not import torch."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -34,6 +35,8 @@ def _options(
 
 def main() -> None:
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (InputError, PlanError, OSError) as error:

@@ -14,6 +14,7 @@ from hpu_runtime.core.sampling_params import SamplingParams
 
 _MOST_BYTES = 2**30
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
+_TEMPLATE_KEY = "chat_template_kwargs"
 _SAMPLING_KEYS = frozenset(each.name for each in fields(SamplingParams))
 
 
@@ -50,6 +51,8 @@ def read_batch(path: Path) -> list[Entry]:
 
 
 def _json_entry(origin: str, line: str) -> Entry:
+    if line.lstrip().startswith("["):
+        raise InputError(f"{origin} starts a JSON array, not JSONL; put one JSON object on each line")
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -62,15 +65,18 @@ def _json_entry(origin: str, line: str) -> Entry:
     known, extras = {}, {}
     for key, value in record.items():
         name = key.strip().lower()
-        if name not in _PROMPT_KEYS and name not in _SAMPLING_KEYS:
+        if name not in (*_PROMPT_KEYS, _TEMPLATE_KEY) and name not in _SAMPLING_KEYS:
             extras[key] = value
         elif name in known:
             raise InputError(f"{origin} gives {name} twice; remove one")
         elif value is not None:
-            known[name] = value
+            # Data frames write a column of whole numbers with gaps as floats.
+            known[name] = int(value) if isinstance(value, float) and value.is_integer() else value
     prompt = {key: known.pop(key) for key in _PROMPT_KEYS if key in known}
     if not prompt:
         raise InputError(f"{origin} has no prompt; give it one of the keys {', '.join(_PROMPT_KEYS)}")
+    if _TEMPLATE_KEY in known:
+        prompt[_TEMPLATE_KEY] = known.pop(_TEMPLATE_KEY)
     return Entry(origin, prompt, known, extras)
 
 
@@ -94,10 +100,10 @@ def result_file(path: Path | None) -> Iterator[TextIO]:
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; name a file for --output, or omit it for standard output")
     partial = path.with_name(f"{path.name}.partial")
+    if partial.exists() and partial.stat().st_size:
+        raise InputError(f"{partial} holds the results of an unfinished run; move or delete it")
     try:
-        file = partial.open("x", encoding="utf-8")
-    except FileExistsError as error:
-        raise InputError(f"{partial} holds the results of an unfinished run; move or delete it") from error
+        file = partial.open("w", encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {partial}: {error.strerror}; choose another --output") from error
     try:

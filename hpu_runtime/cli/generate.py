@@ -42,6 +42,10 @@ def generate(
         raise InputError("the prompt is empty; give --prompt some text")
     entries = read_batch(input_file) if input_file else [Entry("--prompt", {"prompt": prompt})]
     _sampling_params(sampling, entries, None)  # refuses bad values before the model loads
+    if input_file and output and output.exists() and output.samefile(input_file):
+        raise InputError("--output would overwrite --input; name another file")
+    if extras := sorted({key for entry in entries for key in entry.extras}):
+        tell(f'Copied to each result\'s "extra", and otherwise unused: {", ".join(extras[:20])}')
     scored = "logprobs" in sampling or "prompt_logprobs" in sampling
     streams = not (input_file or output or as_json or scored or sampling.get("n", 1) > 1)
     with result_file(output) as file:
@@ -106,7 +110,10 @@ def _sampling_params(
 
 
 def _as_chat(prompt: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {"messages": [{"role": "user", "content": prompt["prompt"]}]} if set(prompt) == {"prompt"} else prompt
+    if prompt.keys() - {"chat_template_kwargs"} != {"prompt"}:
+        return prompt
+    options = {key: value for key, value in prompt.items() if key != "prompt"}
+    return {"messages": [{"role": "user", "content": prompt["prompt"]}], **options}
 
 
 def _print_text(results: Iterator[RequestOutput]) -> None:
@@ -117,7 +124,7 @@ def _print_text(results: Iterator[RequestOutput]) -> None:
         shown = len(text)
     print(flush=True)
     if result.outputs[0].finish_reason == "length":
-        tell("Stopped at the length limit; raise --max-tokens for more")
+        tell("Stopped at the length limit; --max-tokens and --max-model-len set it")
 
 
 def _write_results(results: Iterator[RequestOutput], entries: Sequence[Entry], file: TextIO) -> None:

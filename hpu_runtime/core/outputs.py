@@ -33,6 +33,10 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
     @property
+    def request_id(self) -> str:
+        return str(self.index)
+
+    @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.outputs)
 

@@ -8,6 +8,7 @@ from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.settings import MOST_TOKENS
 
 _KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
+_TRAINED = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +33,15 @@ class RopeConfig:
         if rope.number("partial_rotary_factor", file.number("partial_rotary_factor", 1.0)) != 1:
             raise InputError(f"partial_rotary_factor in {file.name} is not supported for this family; it must be 1")
         kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
-        theta = rope.number("rope_theta", file.number("rope_theta", 10_000.0))
+        # A rope_scaling that was added by hand to a newer config leaves the theta in rope_parameters.
+        theta = rope.number(
+            "rope_theta", file.section("rope_parameters").number("rope_theta", file.number("rope_theta", 1e4))
+        )
         positions = file.integer("max_position_embeddings", default_positions, 2, MOST_TOKENS)
         # Dynamic scaling changes nothing up to max_position_embeddings, and would outdate cached keys past it.
         if kind in ("default", "dynamic"):
             return cls(theta=theta, max_positions=positions)
-        trained = rope.integer("original_max_position_embeddings", positions)
+        trained = file.integer(_TRAINED, rope.integer(_TRAINED, positions))
         factor = rope.number("factor", positions / trained if kind == "yarn" else None)
         stretched = min(max(positions, int(trained * factor)), MOST_TOKENS)
         if kind == "linear":

@@ -13,7 +13,7 @@ _MOST_COMPLETIONS = 16_384
 _NEUTRAL: Mapping[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class SamplingParams:
     """The fields are vLLM's. Those from `temperature` to `repetition_penalty` default to the checkpoint's."""
 
@@ -34,10 +34,14 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    detokenize: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
+        self.check()
+
+    def check(self) -> None:
         for name, most, exclusive in (
             ("temperature", math.inf, False),
             ("top_p", 1, True),
@@ -59,13 +63,15 @@ class SamplingParams:
         require_number("frequency_penalty", self.frequency_penalty, -2, 2)
         require_int("n", self.n, 1, _MOST_COMPLETIONS)
         require_int("min_tokens (which max_tokens bounds)", self.min_tokens, 0, self.max_tokens or math.inf)
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
             require_flag(name, getattr(self, name))
         self._check_collections()
 
     def _check_collections(self) -> None:
         if not isinstance(self.stop, Sequence | None) or not all(isinstance(s, str) and s for s in self.stop_strings):
             raise InputError("stop must be a string or a list of strings, none of them empty")
+        if self.stop_strings and not self.detokenize:
+            raise InputError("stop strings need text; leave detokenize on, or use stop_token_ids")
         if not isinstance(self.stop_token_ids, Sequence | None):
             raise InputError("stop_token_ids must be a list of token ids")
         if not isinstance(self.logit_bias, Mapping | None):

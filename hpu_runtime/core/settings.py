@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graphs import Plan
 from hpu_runtime.core.errors import InputError, require_choice, require_flag, require_int, require_number
 
@@ -49,19 +51,26 @@ class Settings:
     layers_per_region: int = 4
     cache_dir: str | Path | None = None
     seed: int = 0
+    # vLLM's, so that its scripts run unchanged.
+    tensor_parallel_size: int = 1
+    kv_cache_dtype: str = "auto"
+    trust_remote_code: bool = False  # no checkpoint's code is run, whatever this says
 
     @classmethod
     def from_keywords(cls, given: Mapping[str, Any]) -> "Settings":
         known = [field.name for field in fields(cls)]
         if unknown := given.keys() - known:
             raise InputError(f"{', '.join(sorted(unknown))}: no such setting; use any of {', '.join(known)}")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        return cls(**plain_keywords(given))
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, ["auto", *DTYPES])
         require_choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
         require_int("block_size", self.block_size, BLOCK_SIZES[0], BLOCK_SIZES[-1])
         require_int("layers_per_region", self.layers_per_region)
+        require_int("tensor_parallel_size", self.tensor_parallel_size, 1, 1)
+        require_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto"])
+        require_flag("async_scheduling", False if self.async_scheduling is None else self.async_scheduling)
         require_int("seed", self.seed, 0)
         require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, exclusive=True)
         for name in ("skip_tokenizer_init", "enable_prefix_caching", "enforce_eager", "skip_warmup"):
@@ -94,3 +103,11 @@ class Settings:
         except (OSError, TypeError) as error:
             raise InputError(f"cache_dir cannot be {self.cache_dir} ({error}); name a folder") from error
         return folder
+
+
+def plain_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the Nones, and with NumPy's numbers and torch's dtypes as Python's own values."""
+    plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
+    if plain.get("dtype") is not None:
+        plain["dtype"] = str(plain["dtype"]).removeprefix("torch.")
+    return {name: value for name, value in plain.items() if value is not None}

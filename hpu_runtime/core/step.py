@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from graphs.bucket import Floats, Ints
 from hpu_runtime.core.sampling_params import SamplingParams
 
@@ -27,6 +29,18 @@ class NewBlocks:
 
 
 @dataclass(frozen=True)
+class StateSlots:
+    """For a group of recurrent layers: where each request's state is read from, and where it is left."""
+
+    load: Ints
+    store: Ints
+
+    def of(self, members: Ints, continued: Ints) -> "StateSlots":
+        """Those of some requests. One that an earlier pass of the step has `continued` reads what that left."""
+        return StateSlots(np.where(continued, self.store[members], self.load[members]), self.store[members])
+
+
+@dataclass(frozen=True)
 class Step:
     """The changes since the last step, and the tokens to compute, in columns.
 
@@ -43,6 +57,7 @@ class Step:
     added: Sequence[NewRequest] = ()
     new_blocks: Mapping[str, NewBlocks] = field(default_factory=dict)
     block_copies: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict)  # source, target
+    state_slots: Mapping[str, StateSlots] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,3 +87,4 @@ class Batch:
     counts: Ints
     num_prompts: int
     block_tables: Mapping[str, Ints]  # for each group, [row, index] to block id
+    state_slots: Mapping[str, StateSlots] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """The loop that joins the scheduler and the runner."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,16 +21,29 @@ class Engine:
         ahead = settings.async_scheduling
         self._steps_ahead = int(runner.platform.traits.runs_ahead if ahead is None else ahead)
         self._scheduler = self._new_scheduler()
+        self.lock = threading.RLock()
         self._unfinished_call: object | None = None
         self.generated_tokens = self.cached_tokens = self.preemptions = self.first_tokens = 0
         self.seconds_to_first_tokens = self._call_began = 0.0
 
     def run(self, completions: Sequence[Completion]) -> Iterator[list[Completion]]:
-        """Run them all. After each step, yields those that gained a token."""
-        if self._unfinished_call is not None:
-            # An error or Ctrl-C may have struck between publishing a block and writing it, so trust nothing.
-            self._scheduler = self._new_scheduler()
-        call = self._unfinished_call = object()
+        """Run them all. After each step, yields those that gained a token. A later call ends this one."""
+        with self.lock:
+            if self._unfinished_call is not None:
+                # An error or Ctrl-C may have struck between publishing a block and writing it, so trust nothing.
+                self._scheduler = self._new_scheduler()
+            call = self._unfinished_call = self._steps(completions)
+        while True:
+            with self.lock:
+                if self._unfinished_call is not call:
+                    raise RuntimeError("a later call ended this stream; an LLM runs one call at a time")
+                advanced = next(call, None)
+                if advanced is None:
+                    self._unfinished_call = None
+                    return
+            yield advanced
+
+    def _steps(self, completions: Sequence[Completion]) -> Iterator[list[Completion]]:
         self.runner.watch.reset()
         self._call_began = time.perf_counter()
         scheduler = self._scheduler
@@ -46,9 +60,6 @@ class Engine:
             if len(in_flight) > self._steps_ahead or not scheduler.has_work:
                 wait, requests = in_flight.popleft()
                 yield self._deliver(wait(), {row: by_request[request] for row, request in requests.items()})
-                if self._unfinished_call is not call:
-                    raise RuntimeError("a later call ended this one; an LLM runs one call at a time")
-        self._unfinished_call = None
 
     def _deliver(self, result: StepResult, completions: Mapping[int, Completion]) -> list[Completion]:
         # A completion that stopped while this step was in flight ignores it.

@@ -23,7 +23,7 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 class LLM:
-    """A model, loaded and warmed up. It runs one call at a time.
+    """A model, loaded and warmed up. Calls from several threads take turns.
 
     `model` is a folder or a hub id. The other keywords are the fields of `Settings`.
     """
@@ -44,8 +44,8 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
     ) -> list[RequestOutput]:
         """One result a prompt, in order. Bad input raises `InputError` before any prompt runs."""
-        results, completions = self._prepare(prompts, sampling_params, streaming=False)
-        with progress_bar(use_tqdm) as bar:
+        with self._engine.lock, progress_bar(use_tqdm) as bar:
+            results, completions = self._prepare(prompts, sampling_params, streaming=False)
             task = bar.add_task("Generating", total=len(results))
             for _ in self._run(completions, partial=False):
                 bar.advance(task)
@@ -57,12 +57,23 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the checkpoint's chat template."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations = messages if several else [messages]
-        prompts = [{"messages": each, "chat_template_kwargs": chat_template_kwargs} for each in conversations]
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        prompts = [{"messages": each, "chat_template_kwargs": options} for each in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
@@ -110,7 +121,11 @@ class LLM:
     def _prepare(
         self, prompts: Prompt | Iterable[Prompt], params: Params, streaming: bool
     ) -> tuple[list[RequestOutput], list[Completion]]:
-        listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
+        listed: list[Any] = (
+            [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
+        )
+        if listed and all(isinstance(each, int) for each in listed):
+            listed = [listed]
         if params is None:
             params = SamplingParams(max_tokens=self.max_new_tokens or SamplingParams.max_tokens)
         each_params = params if isinstance(params, Sequence) else [params] * len(listed)
@@ -135,6 +150,7 @@ class LLM:
         if params.prompt_logprobs is not None:
             result.prompt_logprobs = [None] * length
         params = self._defaults.resolve(params)
+        tokenizer = self._tokenizer if params.detokenize else None
         for index in range(params.n):
             scores = params.prompt_logprobs if index == 0 else None
             request = Request(
@@ -143,7 +159,7 @@ class LLM:
                 max_length,
                 replace(params, seed=(seed + index) % 2**64, prompt_logprobs=scores),
             )
-            yield Completion(request, result, index, self._tokenizer, self._defaults.end_token_ids, streaming)
+            yield Completion(request, result, index, tokenizer, self._defaults.end_token_ids, streaming)
 
     def _run(self, completions: Sequence[Completion], partial: bool) -> Iterator[RequestOutput]:
         for advanced in self._engine.run(completions):

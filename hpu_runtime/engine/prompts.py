@@ -10,7 +10,7 @@ from hpu_runtime.core.errors import InputError, require_int
 from hpu_runtime.core.sampling_params import SamplingParams
 from hpu_runtime.loading.tokenizer import Tokenizer
 
-Prompt = str | Mapping[str, Any]
+Prompt = str | Mapping[str, Any] | list[int]
 
 # Text that is longer than this for each allowed token is refused without being tokenized.
 _MOST_CHARACTERS_A_TOKEN = 128
@@ -24,6 +24,8 @@ class PromptReader:
 
     def read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         """The prompt's text, if it has one, and its token ids."""
+        if isinstance(prompt, list):
+            return None, self._checked(prompt)
         fields: Mapping[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else prompt
         keys = set(fields) if isinstance(fields, Mapping) else set()
         if keys and keys <= {"prompt_token_ids", "prompt"} and fields.get("prompt_token_ids") is not None:
@@ -31,7 +33,9 @@ class PromptReader:
         elif keys == {"prompt"} and isinstance(fields["prompt"], str):
             text, token_ids = fields["prompt"], self._encode(fields["prompt"], add_special_tokens=True)
         elif "messages" in keys and keys <= {"messages", "chat_template_kwargs"}:
-            options = {"add_generation_prompt": True, **(fields.get("chat_template_kwargs") or {})}
+            if not isinstance(options := fields.get("chat_template_kwargs") or {}, Mapping):
+                raise InputError("chat_template_kwargs must be a dict")
+            options = {"add_generation_prompt": True, **options}
             text = self._need_tokenizer("chat").render_chat(_plain_messages(fields["messages"]), options)
             token_ids = self._encode(text, add_special_tokens=False)  # the template wrote them
         else:
@@ -39,9 +43,10 @@ class PromptReader:
         return text, self._checked(token_ids)
 
     def check(self, params: SamplingParams) -> None:
-        """Refuse the options that this model cannot honour."""
+        """Refuse the options that this model cannot honour, and any that were changed to a bad value."""
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling_params must be a SamplingParams, or one a prompt, not {type(params).__name__}")
+        params.check()
         if params.stop_strings:
             self._need_tokenizer("stop strings")
         for name, tokens in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias)):

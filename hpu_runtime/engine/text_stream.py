@@ -15,7 +15,9 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        # A context that begins inside a character would spoil a whole run of byte tokens.
+        contexts = [list(prompt[-_CONTEXT_TOKENS - more :]) for more in range(4)]
+        self._context = next((each for each in contexts if "\ufffd" not in tokenizer.decode(each)), [])
         self._held: list[int] = []
 
     def feed(self, token_ids: Sequence[int], last: bool) -> str:

@@ -30,10 +30,6 @@ class Tokenizer:
     def end_token_id(self) -> int | None:
         return self.transformers.eos_token_id
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self.transformers.chat_template)
-
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
@@ -47,7 +43,7 @@ class Tokenizer:
         )
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
-        if not self.has_chat_template:
+        if not (self.transformers.chat_template or options.get("chat_template")):
             raise InputError("the checkpoint has no chat template; give plain text to generate() instead")
         try:
             return self.transformers.apply_chat_template(list(messages), tokenize=False, **options)

@@ -57,9 +57,9 @@ _FAMILIES: Mapping[str, Callable[[JsonFile], ModelConfig]] = {
 
 def read_model_config(file: JsonFile) -> ModelConfig:
     # A config that was saved without its model names only the model type.
-    names = file.items("architectures") or [f"{str(file.values.get('model_type')).capitalize()}ForCausalLM"]
+    names = file.items("architectures") or [f"{file.values.get('model_type')}ForCausalLM"]
     for name, read in _FAMILIES.items():
-        if name in names:
+        if name.lower() in (str(each).lower() for each in names):
             return read(file)
     found = file.items("architectures") or file.items("model_type") or "none"
     raise InputError(f"the architecture in {file.name}, {found}, is not supported; use one of: {', '.join(_FAMILIES)}")

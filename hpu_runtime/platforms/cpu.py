@@ -49,7 +49,7 @@ class CpuPlatform(Platform):
         # The machine has other uses for its memory.
         return min(room, max(min(_CACHE_BYTES, room // 4), one_request))
 
-    def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
+    def graph_memory(self, largest: Iterable[Graph], count: int, room: int) -> int:
         # Running the largest passes to measure them would take longer than the rest of start-up.
         return _WORKSPACE_BYTES
 
@@ -85,7 +85,8 @@ class _Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         given, made = (
-            {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor)} for tree in (args, result)
+            {x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor) and not x.is_mkldnn}
+            for tree in (args, result)
         )
         self._live |= made - given
         self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))

@@ -71,7 +71,7 @@ class CudaPlatform(Platform):
         work()
         return torch.cuda.max_memory_reserved(self.device) - before
 
-    def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
+    def graph_memory(self, largest: Iterable[Graph], count: int, room: int) -> int:
         # Twice the peak: once for the graphs' pool, and once for the trial run that precedes each capture.
         return 2 * max(map(self.peak_memory, largest)) + count * _DRIVER_BYTES_A_GRAPH + _LIBRARY_BYTES
 

@@ -86,11 +86,11 @@ class HpuPlatform(Platform):
         self.synchronize()
         return max(self._hpu.memory_stats()["MaxInUse"] - before, 0)
 
-    def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
+    def graph_memory(self, largest: Iterable[Graph], count: int, room: int) -> int:
         # The scratch cache has a shape of its own, so its traces would be wasted. Unfused ops need more, not less.
         with torch.compiler.set_stance("force_eager"):
             workspace = max(map(self.peak_memory, largest))
-        return workspace + int(_GRAPH_SHARE * self._hpu.mem_get_info()[0])
+        return workspace + int(_GRAPH_SHARE * max(room, 0))
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return super().is_out_of_memory(error) or "Allocation failed" in str(error)

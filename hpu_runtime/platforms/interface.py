@@ -67,8 +67,8 @@ class Platform(ABC):
         return room
 
     @abstractmethod
-    def graph_memory(self, largest: Iterable[Graph], count: int) -> int:
-        """Bytes to keep free for building and running `count` graphs, judged by the `largest` of them."""
+    def graph_memory(self, largest: Iterable[Graph], count: int, room: int) -> int:
+        """Bytes of the `room` to keep for building and running `count` graphs, judged by the `largest`."""
 
     @abstractmethod
     def peak_memory(self, work: Callable[[], object]) -> int:

@@ -138,7 +138,7 @@ class Kernels:
         subject = f"{implementation.label or name} for {operation.name} ({case})"
         return (
             f"failed the self-check: it {failure}"
-            if self._failed(subject, failure, insist, "using the next best")
+            if self._failed(subject, failure, insist, "the next best implementation is used instead")
             else None
         )
 
@@ -150,7 +150,12 @@ class Kernels:
                 "use kernels='auto' to do without it, and report it with `hpu-runtime doctor --json`"
             )
         if failure:
-            _logger.warning("%s failed the self-check: it %s; %s", subject, failure, instead)
+            _logger.warning(
+                "%s failed the self-check: it %s; %s. Report it with `hpu-runtime doctor --json`",
+                subject,
+                failure,
+                instead,
+            )
         return bool(failure)
 
 

@@ -44,6 +44,8 @@ class Manifest:
         require_format(file, _FORMAT, _VERSION)
         try:
             settings = dict(file.section("settings").values)
+            if unknown := settings.keys() - set(STORED_SETTINGS):
+                raise ValueError(f"it sets {min(unknown)}")
             settings["plan"] = Plan(Bucket(*sizes) for sizes in settings["plan"])
             Settings(**settings)
             return cls(file.section("facts").values, settings)

@@ -43,7 +43,7 @@ def require_room_for_weights(model: nn.Module, platform: Platform, settings: Set
 def size_cache(runner: Runner, settings: Settings, from_manifest: bool) -> Capacity:
     blueprint, platform = runner.blueprint, runner.platform
     limits, block_bytes = blueprint.limits, blueprint.block_bytes
-    reserve = _probe(runner) if settings.num_gpu_blocks_override is None else 0
+    reserve = _probe(runner, settings.gpu_memory_utilization) if settings.num_gpu_blocks_override is None else 0
     room = platform.room(settings.gpu_memory_utilization) - reserve
     one_request = -(-limits.max_model_len // limits.block_size)
     blocks = settings.num_gpu_blocks_override
@@ -71,11 +71,13 @@ def size_cache(runner: Runner, settings: Settings, from_manifest: bool) -> Capac
     return Capacity(blocks, longest)
 
 
-def _probe(runner: Runner) -> int:
+def _probe(runner: Runner, utilization: float) -> int:
     """The bytes that the graphs will need, measured on a scratch cache."""
     runner.blueprint.allocate_caches(1)
     keys = list(runner.graphs)
-    return runner.platform.graph_memory((runner.uncaptured[key]() for key in _largest(keys)), len(keys))
+    return runner.platform.graph_memory(
+        (runner.uncaptured[key]() for key in _largest(keys)), len(keys), runner.platform.room(utilization)
+    )
 
 
 def _largest(keys: list[Hashable]) -> list[Hashable]:

@@ -115,7 +115,8 @@ class Runner:
             starts, counts = step.starts[members], step.counts[members]
             starts[: len(part.chunks)] += part.offsets
             counts[: len(part.chunks)] = part.lengths
-            yield part.bucket, Batch(step.rows[members], starts, counts, len(part.chunks), self._host.blocks)
+            slots = {group: each.of(members, starts - step.starts[members]) for group, each in step.state_slots.items()}
+            yield part.bucket, Batch(step.rows[members], starts, counts, len(part.chunks), self._host.blocks, slots)
 
     def _slices(self, count: int) -> Iterator[tuple[slice, int]]:
         sizes = self._head.sizes

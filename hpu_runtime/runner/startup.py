@@ -13,7 +13,7 @@ import hpu_runtime
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.progress import tracked
-from hpu_runtime.core.settings import Settings
+from hpu_runtime.core.settings import Settings, plain_keywords
 from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.loading.weights import load_weights, locate_weights
 from hpu_runtime.models.decoder import Decoder
@@ -47,7 +47,7 @@ class Startup:
         startup = cls(settings, platform, checkpoint, read_model_config(checkpoint.config), "absent", progress)
         if cache_dir is None or (stored := Manifest.read(cache_dir)) is None:
             return startup
-        chosen = {name: value for name, value in given.items() if value not in (None, "auto")}
+        chosen = {name: value for name, value in plain_keywords(given).items() if value != "auto"}
         if differences := stored.differences(startup.facts(), chosen):
             _logger.warning(
                 "%s was filled for another set-up, so graphs are built afresh. What differs: %s. "

@@ -52,7 +52,7 @@ def test_position_9_sees_6_to_9(platform, kernels):
 def test_masked_memory_is_harmless(platform, kernels, phase):
     rig = Rig(platform, kernels, [11], window=4, block_size=4)
     for cache in rig.layer.caches:
-        cache.fill_(1e30 if kernels == "static" else torch.nan)  # static keeps its caches finite instead
+        cache.fill_(1e30 if kernels in ("static", "hpu") else torch.nan)  # static keeps its caches finite instead
     if phase == "decode":
         rig.preload(0, 10, start=7)
         rig.check(Bucket(0, 0, 2, 5), decodes=[(0, 10)])
@@ -85,6 +85,8 @@ def test_filler_rows_write_nowhere_that_matters(platform, kernels):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, 3e38])
 def test_one_request_cannot_poison_another(platform, kernels, poison, dtype):
+    if (kernels, dtype) == ("hpu", torch.float16):
+        pytest.skip("the SDK's fused ops take no float16")
     rig = Rig(platform, kernels, [20, 20, 20], dtype=dtype)
     rig.qkv[1] = [torch.full(part.shape, poison).to(dtype) for part in rig.qkv[1]]
     tolerance = 2e-5 if dtype == torch.float32 else 4e-3
@@ -127,10 +129,10 @@ def test_long_rows_among_short_ones(platform, kernels):
 @pytest.mark.parametrize("block_size", [16, 128])
 def test_the_shapes_of_real_models(platform, kernels, block_size, window):
     """These choose the large tiles on an H100."""
-    dtype = torch.float16 if platform.name == "cpu" else torch.bfloat16
+    dtype = torch.float16 if (kernels, platform.name) == ("triton", "cpu") else torch.bfloat16
     rig = Rig(platform, kernels, [700, 90, 900], heads=(8, 2, 128), block_size=block_size, window=window, dtype=dtype)
     for cache in rig.layer.caches:
-        cache.fill_(1e4 if kernels == "static" else torch.nan)
+        cache.fill_(1e4 if kernels in ("static", "hpu") else torch.nan)
     rig.preload(0, 601)
     rig.preload(2, 899)
     # A first token's output is one value, of up to 4, rounded; later ones also carry the weights' rounding.

@@ -6,7 +6,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from graphs import Bucket
-from hpu_runtime.attention import HPUAttentionBackendV1, HPUAttentionMetadataV1, PassAttention, metadata, static
+from hpu_runtime.attention import (
+    HPUAttentionBackendV1,
+    HPUAttentionMetadataV1,
+    PassAttention,
+    cpu_backend,
+    metadata,
+    static,
+)
 from hpu_runtime.core.cache_spec import AttentionSpec
 from hpu_runtime.platforms import open_platform
 from hpu_runtime.platforms.kernels import Kernels
@@ -60,10 +67,11 @@ def test_a_prompt_mask_is_causal_within_prompts_and_closed_between_them():
 
 
 @pytest.mark.parametrize("window", [None, 30])
-def test_tiles_that_make_their_own_masks_give_the_same_result(platform, monkeypatch, window):
+def test_tiles_that_make_their_own_masks_give_the_same_result(platform, kernels, monkeypatch, window):
+    monkeypatch.setattr(cpu_backend, "_TILE_TOKENS", 16)
     monkeypatch.setattr(static, "_TILE_SCORES", 1)
     monkeypatch.setattr(metadata, "_LARGEST_KEPT_MASK", 1)
-    rig = Rig(platform, "static", [90, 30], window=window)
+    rig = Rig(platform, kernels, [90, 30], window=window)
     rig.preload(0, 55)
     rig.check(Bucket(70, 5), prompts=[(0, 55, 35), (1, 0, 30)])
 

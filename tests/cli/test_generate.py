@@ -118,8 +118,9 @@ def test_an_interrupted_batch_keeps_its_results_and_the_old_file(generate, tmp_p
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": ', "line 3 is not valid JSON"),
-        ("a.jsonl", b"[" * 100_000, "line 1 is not valid JSON"),
-        ("a.jsonl", b'["a"]', "line 1 is not a JSON object"),
+        ("a.jsonl", b'{"a":' * 100_000, "line 1 is not valid JSON"),
+        ("a.json", b'[\n"a"]', "line 1 starts a JSON array"),
+        ("a.jsonl", b"5", "line 1 is not a JSON object"),
         ("a.jsonl", b'{"question": "a"}', "line 1 has no prompt"),
         ("a.jsonl", b'{"prompt": "a", "PROMPT": "b"}', "gives prompt twice"),
         ("a.jsonl", b'{"prompt": "a", "top_p": NaN}', "line 1: top_p"),
@@ -170,8 +171,24 @@ def test_errors_come_without_a_traceback_and_help_without_torch():
 
 
 def test_every_setting_has_a_flag():
-    assert {field.name for field in fields(Settings)} - {"plan"} <= {*flags.ENGINE_FLAGS, *flags.SAMPLING_FLAGS}
+    assert {field.name for field in fields(Settings)} - {
+        "plan",
+        "tensor_parallel_size",
+        "kv_cache_dtype",
+        "trust_remote_code",
+    } <= {*flags.ENGINE_FLAGS, *flags.SAMPLING_FLAGS}
 
 
 def test_a_terminal_is_not_sent_control_characters():
     assert printable("a\x1b[2J\r\x9b\n\té") == "a\\x1b[2J\\x0d\\x9b\n\té"
+
+
+def test_template_options_and_whole_floats_in_a_line_are_used(generate, tmp_path):
+    line = {"prompt": "a", "max_tokens": 2.0, "chat_template_kwargs": {"add_generation_prompt": False}, "system": "?"}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    (tmp_path / "out.partial").touch()  # as a run that was killed while loading leaves it
+    outcome = generate("--input", tmp_path / "in.jsonl", "--output", tmp_path / "out")
+    [record] = records((tmp_path / "out").read_text())
+    assert (record["num_prompt_tokens"], len(record["outputs"][0]["token_ids"])) == (len("<user:a>"), 2)
+    assert "otherwise unused: system" in outcome.err
+    assert "would overwrite" in generate("--input", tmp_path / "in.jsonl", "--output", tmp_path / "in.jsonl").err

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -234,6 +235,8 @@ def test_an_abandoned_stream_gives_way_to_the_next_call(llm, checkpoint):
         ({"kernels": "fast"}, "kernels"),
         ({"kernels": "atention=static"}, "operation"),
         ({"kernels": "linear=triton"}, "kernels for linear"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"async_scheduling": "no"}, "async_scheduling"),
         ({"max_tokens": 5}, "no such setting"),
         ({"plan": Plan([Bucket(16, 7), Bucket(0, 0, 1, 8)])}, "context_blocks=8"),
         ({"plan": Plan([Bucket(16, 8)])}, "decode_blocks=8"),
@@ -242,3 +245,25 @@ def test_an_abandoned_stream_gives_way_to_the_next_call(llm, checkpoint):
 def test_bad_settings_are_refused_by_name(start, checkpoints, settings, message):
     with pytest.raises((InputError, PlanError), match=message):
         start(checkpoints.get("llama"), **settings)
+
+
+def test_threads_take_turns(llm, checkpoint):
+    with ThreadPoolExecutor(3) as pool:
+        calls = list(pool.map(lambda seed: llm.generate(random_prompts(30, 9, seed=seed), GREEDY), range(9)))
+    assert_matches_transformers(checkpoint, [result for results in calls for result in results])
+
+
+def test_a_script_written_for_vllm_runs(start, checkpoint):
+    habits = {"tensor_parallel_size": 1, "kv_cache_dtype": "auto", "trust_remote_code": True, "seed": None}
+    llm = start(checkpoint, dtype=torch.float32, block_size=np.int64(16), max_num_seqs=np.int32(3), **habits)
+    params = SamplingParams(temperature=0, detokenize=False, ignore_eos=True)
+    params.max_tokens = 3
+    first, second = *llm.generate([1, 2], params), *llm.generate([[1, 2]], params)
+    assert (first.request_id, first.outputs[0].text, len(first.outputs[0].token_ids)) == ("0", "", 3)
+    assert first == second
+    message = [{"role": "user", "content": "hi"}]
+    assert llm.chat(message, add_generation_prompt=False)[0].prompt == "<s>user:hi</s>"
+    assert llm.chat(message, chat_template="{{ mood }}", chat_template_kwargs={"mood": "calm"})[0].prompt == "calm"
+    params.top_p = 7
+    with pytest.raises(InputError, match="top_p"):
+        llm.generate("a", params)

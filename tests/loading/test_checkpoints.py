@@ -49,7 +49,7 @@ def test_a_truncated_shard_is_named(start, checkpoint, tmp_path, kept):
     [
         ({NORM: None}, f"lacks {NORM}"),
         ({"model.layers.2.mlp.up_proj.weight": torch.ones(1)}, "holds model.layers.2.mlp.up_proj.weight"),
-        ({"model.layers.0.self_attn.o_proj.bias": torch.ones(96)}, "o_proj.bias, which the model .* has no use for"),
+        ({"model.layers.0.self_attn.o_proj.bias": torch.ones(96)}, "o_proj.bias, which the model has no use for"),
         ({NORM: torch.ones(95)}, r"has shape \[95\], but config.json implies \[96\]"),
         ({NORM: torch.ones(96, dtype=torch.int8)}, "is I8"),
     ],
@@ -68,7 +68,9 @@ def test_harmless_extras_are_ignored(start, checkpoint, tmp_path):
 
 
 def test_a_stored_head_that_differs_from_its_tied_embedding_is_refused(start, checkpoint, tmp_path):
-    edit_weights(checkpoint.copy(tmp_path), {"lm_head.weight": checkpoint.model.lm_head.weight.data + 1})
+    head = checkpoint.model.lm_head.weight.data.clone()
+    head[-1, -1] += 1
+    edit_weights(checkpoint.copy(tmp_path), {"lm_head.weight": head})
     with pytest.raises(InputError, match="tie_word_embeddings"):
         start(tmp_path)
 
@@ -136,3 +138,18 @@ def test_dummy_weights_need_only_a_config_and_are_not_degenerate(start, checkpoi
         entry.logprob for result in results for entries in result.outputs[0].logprobs for entry in entries.values()
     ]
     assert len(set(logprobs)) == 12 and all(-20 < logprob < 0 for logprob in logprobs)
+
+
+def test_a_tied_checkpoint_may_store_the_head_alone(start, checkpoint, tmp_path):
+    weights = {name: tensor for name, tensor in checkpoint.model.state_dict().items() if "embed_tokens" not in name}
+    save_file(weights, checkpoint.copy(tmp_path, architectures=["QWen2ForCausalLM"]) / "model.safetensors")
+    assert_matches_transformers(checkpoint, start(tmp_path).generate(random_prompts(9), GREEDY))
+
+
+@pytest.mark.parametrize("top_level", [False, True])
+def test_yarn_added_by_hand_keeps_the_trained_theta(start, checkpoints, tmp_path, top_level):
+    checkpoint, trained = checkpoints.get("qwen3"), {"original_max_position_embeddings": 128}
+    scaling = {"type": "yarn", "factor": 4.0, **({} if top_level else trained)}
+    plain = {"rope_type": "default", "rope_theta": 1000.0}
+    checkpoint.copy(tmp_path, rope_parameters=plain, rope_scaling=scaling, **(trained if top_level else {}))
+    assert_matches_transformers(checkpoint, start(tmp_path).generate(random_prompts(60), GREEDY))

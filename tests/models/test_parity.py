@@ -50,6 +50,8 @@ def test_mixed_passes(start, checkpoints, kernels):
 def test_half_precision_is_no_noisier_than_transformers(start, checkpoints, device, family, kernels, dtype):
     if (kernels, device) == ("triton", "cpu") and (family, dtype) != ("qwen3", "float16"):
         pytest.skip("Triton's interpreter is slow, and has no bfloat16 arithmetic")
+    if (kernels, dtype) == ("hpu", "float16"):
+        pytest.skip("the SDK's fused ops take no float16")
     checkpoint = checkpoints.get(family)
     results = start(checkpoint, kernels=kernels, dtype=dtype).generate(random_prompts(17, 49, 30), SCORED)
     noise = []

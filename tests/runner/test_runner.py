@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from graphs import Bucket, SealedError
+from graphs import Bucket, Plan, SealedError
 from hpu_runtime import LLM, InputError, SamplingParams
-from hpu_runtime.core.step import NewBlocks, NewRequest, Step
+from hpu_runtime.core.step import NewBlocks, NewRequest, StateSlots, Step
 from hpu_runtime.platforms.cpu import CpuPlatform
 from hpu_runtime.runner import memory
 from tests.support.checkpoints import assert_matches_transformers, random_prompts
@@ -90,7 +90,7 @@ def long_model(checkpoints):
 
 def with_room(monkeypatch, platform, beyond_the_graphs):
     monkeypatch.setattr(type(platform), "room", lambda self, utilization: 2**29 + beyond_the_graphs)
-    monkeypatch.setattr(type(platform), "graph_memory", lambda self, largest, count: 2**29)
+    monkeypatch.setattr(type(platform), "graph_memory", lambda self, largest, count, room: 2**29)
 
 
 def test_a_small_cache_lowers_a_length_that_was_not_asked_for(long_model, platform, monkeypatch, caplog):
@@ -153,3 +153,11 @@ def test_cache_and_graphs_stay_within_the_memory_share(long_model, device, kerne
     llm.generate(random_prompts(20_000, 5), SamplingParams(top_p=0.9, max_tokens=2))
     assert torch.cuda.memory_reserved() - before <= 0.2 * torch.cuda.mem_get_info()[1]
     assert llm.stats().max_model_len == 131072
+
+
+def test_a_chunk_that_is_cut_loads_the_state_that_its_first_piece_stored(start, checkpoints):
+    runner = start(checkpoints.get("llama"), plan=Plan([Bucket(16, 8), Bucket(0, 0, 1, 8)]))._engine.runner
+    slots = {"state": StateSlots(load=np.array([7, 3]), store=np.array([8, 4]))}
+    step = Step(rows=np.array([1, 2]), starts=np.array([5, 9]), counts=np.array([20, 1]), state_slots=slots)
+    passes = [batch.state_slots["state"] for _, batch in runner._cover(step)]
+    assert [(*each.load, *each.store) for each in passes] == [(3, 4), (7, 8), (8, 8)]

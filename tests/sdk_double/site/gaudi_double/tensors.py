@@ -21,6 +21,7 @@ class Allocation:
         card.memory.take(self.host.nbytes())
         self.size = self.host.nbytes()
         self.shape = host.shape  # A tensor of any other shape or layout is a view.
+        self.strides = _unusual_strides(host)
         self.unreadable: str | None = None  # Why the contents would be garbage on a card.
 
     def __del__(self, give_back=card.memory.give_back) -> None:  # Bound early, for interpreter shutdown.
@@ -76,7 +77,11 @@ def fills_its_storage(tensor: Tensor) -> bool:
 
 def is_view(tensor: Tensor) -> bool:
     """Unlike `Tensor._is_view`, this also works in inference mode."""
-    return tensor.shape != allocation_of(tensor).shape or not tensor.is_contiguous()
+    return tensor.shape != allocation_of(tensor).shape or _unusual_strides(tensor) != allocation_of(tensor).strides
+
+
+def _unusual_strides(tensor: Tensor) -> tuple[int, ...] | None:
+    return None if tensor.is_contiguous() else tensor.stride()
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:

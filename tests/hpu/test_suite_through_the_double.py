@@ -1,0 +1,38 @@
+"""Runs this suite's own tests with `--device hpu`, in a process whose SDK is the double."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.sdk_double.launch import environment
+from tests.support.double import ROOT
+
+pytestmark = pytest.mark.double
+
+PARITY = "tests/models/test_parity.py"
+ONE_FAMILY = "llama and (edges or preemption or bfloat16)"
+# Tracing is slow, so only the fused kernels go through the compiler; the double's lazy mode takes all the rest.
+RUNS = [
+    ("compile", "gaudi3", PARITY, f"{ONE_FAMILY} and not static"),
+    ("compile", "gaudi2", PARITY, "llama and edges"),
+    ("compile", "gaudi3", PARITY, "(edges and not llama or mixed) and not static"),
+    ("compile", "gaudi3", "tests/engine/test_sampling_options.py", "penalties and 6"),
+    ("lazy", "gaudi2", PARITY, ONE_FAMILY),
+    ("lazy", "gaudi3", PARITY, "edges or preemption or mixed or bfloat16"),
+    ("lazy", "gaudi3", "tests/attention/test_attention.py", "packing or poison or filler or softmax"),
+    ("lazy", "gaudi3", "tests/runner/test_runner.py", "copied or uploads"),
+]
+
+
+@pytest.mark.parametrize(("mode", "chip", "path", "selection"), RUNS)
+def test_the_suite_passes(mode, chip, path, selection, tmp_path):
+    options = ["-q", "-p", "tests.hpu.strict", "-p", "no:cacheprovider", "--tb=short", f"--basetemp={tmp_path}/inner"]
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, "--device", "hpu", path, "-k", selection],
+        env=environment(mode, chip, block_size=16),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]

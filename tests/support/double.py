@@ -1,0 +1,51 @@
+"""Runs the product in a process whose Gaudi SDK is the double."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.sdk_double.launch import environment
+
+ROOT = Path(__file__).parents[2]
+SMALL = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16, "max_graphs": 2, "block_size": 16}
+SMALL_FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", value)]
+
+
+@dataclass
+class Run:
+    status: int
+    out: str
+    err: str
+    counts: dict
+
+    @property
+    def json(self):
+        assert self.out, self.err
+        return json.loads(self.out)
+
+
+def run_on_double(tmp_path, arguments, mode="lazy", variables=None, **double):
+    report = tmp_path / "counts.json"
+    report.unlink(missing_ok=True)
+    env = environment(mode, block_size=16, report=report, **double) | (variables or {})
+    run = subprocess.run([sys.executable, *map(str, arguments)], env=env, cwd=ROOT, capture_output=True, text=True)
+    assert "Traceback" not in run.stderr, run.stderr[-4000:]
+    return Run(run.returncode, run.stdout, run.stderr, json.loads(report.read_text()) if report.exists() else {})
+
+
+def command(tmp_path, *arguments, **options):
+    return run_on_double(tmp_path, ["-m", "hpu_runtime", *arguments], **options)
+
+
+def script(tmp_path, code, checkpoint, **options):
+    """`code` has `start(**settings)`, `tokens(llm)` and `gaudi_double`, and prints JSON."""
+    preamble = f"""
+import json
+from hpu_runtime import LLM, SamplingParams
+import gaudi_double
+start = lambda **more: LLM({str(checkpoint.folder)!r}, **{SMALL} | {{"num_gpu_blocks_override": 8}} | more)
+tokens = lambda llm: llm.generate(list(range(20)), SamplingParams(max_tokens=5))[0].outputs[0].token_ids
+"""
+    return run_on_double(tmp_path, ["-c", preamble + code], **options)
