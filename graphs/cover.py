@@ -64,11 +64,14 @@ class Coverer:
         self._limits = limits
         self._cost = cost
         self._seconds = np.array([cost.bucket(bucket) for bucket in plan.buckets])
+        self._cheapest_first = sorted((cost.bucket(bucket), bucket) for bucket in plan.buckets if bucket.decode_rows)
         self._prompt_room = np.array([(b.prompt_tokens, b.prompts, b.context_blocks) for b in plan.buckets]).T
         self._decode_room = np.array([(b.decode_rows, b.decode_rows, b.decode_blocks) for b in plan.buckets]).T
 
     def cover(self, chunk_lengths: Ints, chunk_contexts: Ints, decode_lengths: Ints) -> list[Pass]:
         """`chunk_contexts` counts the tokens before each chunk; `decode_lengths` includes each row's new token."""
+        if len(decode_lengths) and not len(chunk_lengths) and (bucket := self._obvious_bucket(decode_lengths)):
+            return [Pass(bucket, _NOTHING, _NOTHING, _NOTHING, slice(0, len(decode_lengths)))]
         passes = []
         rebates = np.zeros_like(self._seconds)
         if len(decode_lengths):
@@ -86,6 +89,14 @@ class Coverer:
                 rows = passes.pop().rows if start == 0 and rebates[index] else slice(0, 0)
                 passes.append(Pass(self._buckets[index], *line.pieces(start, end), rows))
         return passes
+
+    def _obvious_bucket(self, lengths: Ints) -> Bucket | None:
+        """The usual decode step needs no search: its cheapest bucket costs less than any two passes could."""
+        rows, blocks = len(lengths), int(self._limits.listed_blocks(lengths).sum())
+        for seconds, bucket in self._cheapest_first:
+            if bucket.decode_rows >= rows and bucket.decode_blocks >= blocks:
+                return bucket if seconds <= 2 * self._cost.per_pass + self._cost.decode(rows, blocks) else None
+        return None
 
     def _route(self, line: _Line, room: Ints, worth: Floats | float, rebates: Floats) -> list[tuple[int, int, int]]:
         """(bucket, start, end) for each pass: the most efficient ones in turn, then the best way to finish."""

@@ -59,8 +59,11 @@ class AttentionBuilder(MetadataBuilder, Generic[Metadata]):
             if size:
                 table = batch.block_tables[self.spec.group]
                 requests = Requests(batch.rows[part], batch.starts[part], batch.counts[part], table)
-                index, offset = np.divmod(ramps(requests.starts, requests.counts), self.spec.block_size)
-                blocks = table[requests.rows.repeat(requests.counts), index]
+                rows, positions = requests.rows, requests.starts
+                if half == "prefill":
+                    rows, positions = rows.repeat(requests.counts), ramps(positions, requests.counts)
+                index, offset = np.divmod(positions, self.spec.block_size)
+                blocks = table[rows, index]
                 # Filler goes to slot 0, in the spare block.
                 slots.append(padded(blocks * self.spec.block_size + offset, size))
                 arrays |= {f"{half}.{name}": array for name, array in build(requests, bucket).items()}

@@ -19,8 +19,8 @@ from hpu_runtime.attention.backend import (
 )
 from hpu_runtime.attention.metadata import HPUAttentionMetadataV1
 from hpu_runtime.attention.parts import BLOCK_FACTORS, MASKED_ATTENTION
-from hpu_runtime.core.arrays import padded, ramps
-from hpu_runtime.core.cache_spec import AttentionSpec
+from hpu_runtime.core.arrays import padded
+from hpu_runtime.core.cache_spec import SPARE, AttentionSpec
 from hpu_runtime.platforms.kernels import Kernels
 
 # A tile of prompt queries has at most this many scores, and this many tokens.
@@ -52,14 +52,23 @@ class HPUAttentionBuilder(AttentionBuilder[HPUAttentionMetadataV1]):
             capacity = min(capacity, sequences * self.block_span)
         first = self.first_visible(requests.starts) // size
         counts = (cached + size - 1) // size - first
-        groups = np.arange(len(counts)).repeat(counts)
-        indices = ramps(first, counts)
-        return {
-            "block_list": padded(requests.block_table[requests.rows[groups], indices], capacity),
-            "block_groups": padded(groups, capacity, sequences),
-            "block_usage": padded(np.minimum(cached[groups] - indices * size, size), capacity, 1),
-            "block_positions": padded(indices * size, capacity),
-        }
+        ends = counts.cumsum()
+        listed = int(ends[-1]) if len(ends) else 0
+        # This runs for every block of every decode step, so it makes few passes, in int32 and in place.
+        arrays = np.empty((4, capacity), np.int32)
+        arrays[:, listed:] = [[SPARE], [sequences], [1], [0]]
+        blocks, groups, usage, positions = arrays[:, :listed]
+        groups[:] = np.arange(len(counts), dtype=np.int32).repeat(counts)
+        shifts = first + counts - ends
+        entries = (requests.rows * requests.block_table.shape[1] + shifts).repeat(counts)
+        entries += np.arange(listed)
+        requests.block_table.take(entries, out=blocks, mode="wrap")  # the default mode copies
+        np.add(
+            (shifts * size).astype(np.int32).repeat(counts), np.arange(0, listed * size, size, np.int32), out=positions
+        )
+        usage[:] = size
+        usage[ends[counts > 0] - 1] = (cached[counts > 0] - 1) % size + 1
+        return dict(zip(("block_list", "block_groups", "block_usage", "block_positions"), arrays, strict=True))
 
     def prefill_metadata(self, tensors: Mapping[str, Tensor]) -> HPUAttentionMetadataV1:
         return HPUAttentionMetadataV1.make_prefill_metadata(

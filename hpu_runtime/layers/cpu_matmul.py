@@ -20,6 +20,9 @@ def pack(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
 
 
 def _came_from_16_bits(weight: Tensor) -> bool:
-    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+    # torch means to remove these ops one day.
+    if torch.backends.quantized.engine not in ("x86", "fbgemm") or not hasattr(
+        torch.ops.quantized, "linear_dynamic_fp16"
+    ):
         return False
     return all((rows.half() - rows).abs_().max() <= _LARGEST_LOSS for rows in weight.split(_ROWS_AT_ONCE))

@@ -38,7 +38,8 @@ class CudaPlatform(Platform):
         if cache_dir is not None:
             os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir.resolve() / "triton"))
         self.device = torch.device("cuda", torch.cuda.current_device())
-        self._pool = torch.cuda.graph_pool_handle()
+        # The first graph, kept because a pool dies with its last graph and cannot be used again.
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
         self._capture_stream = torch.cuda.Stream(self.device)
         gc.collect()
         self._reserved_by_others = self._reserved()
@@ -66,10 +67,14 @@ class CudaPlatform(Platform):
         return torch.cuda.memory_reserved(self.device)
 
     def peak_memory(self, work: Callable[[], object]) -> int:
-        before = self._reserved()
+        reserved, allocated = self._reserved(), torch.cuda.memory_allocated(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
         work()
-        return torch.cuda.max_memory_reserved(self.device) - before
+        # Small tensors fit into gaps that were reserved already; large ones reserve more than they take.
+        return max(
+            torch.cuda.max_memory_reserved(self.device) - reserved,
+            torch.cuda.max_memory_allocated(self.device) - allocated,
+        )
 
     def graph_memory(self, largest: Iterable[Graph], count: int, room: int) -> int:
         # Twice the peak: once for the graphs' pool, and once for the trial run that precedes each capture.
@@ -84,11 +89,14 @@ class CudaPlatform(Platform):
         with collection_paused(), torch.cuda.stream(self._capture_stream):
             graph()  # compiles kernels and creates library handles, which a capture cannot
             torch.cuda.empty_cache()
-            recording.capture_begin(self._pool, capture_error_mode="thread_local")
+            recording.capture_begin(
+                self._pool_owner.pool() if self._pool_owner else None, capture_error_mode="thread_local"
+            )
             try:
                 graph()
             finally:
                 recording.capture_end()
+        self._pool_owner = self._pool_owner or recording
         torch.cuda.current_stream().wait_stream(self._capture_stream)
         recording.replay()  # the first launch uploads the graph
         return recording.replay

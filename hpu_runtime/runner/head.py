@@ -134,7 +134,7 @@ def _general(
     )
     _store_tokens(buffers, last_token, tokens.int())
     counts = own_history.gather(1, tokens[:, None])[:, 0] + GENERATED
-    return rows * bias.shape[1] + tokens, torch.where(rows == SPARE, 0, counts)
+    return torch.where(rows == SPARE, 0, rows * bias.shape[1] + tokens), torch.where(rows == SPARE, 0, counts)
 
 
 def _logprobs(buffers: HeadBuffers) -> None:

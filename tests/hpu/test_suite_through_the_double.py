@@ -21,6 +21,7 @@ RUNS = [
     ("lazy", "gaudi2", PARITY, ONE_FAMILY),
     ("lazy", "gaudi3", PARITY, "edges or preemption or mixed or bfloat16"),
     ("lazy", "gaudi3", "tests/attention/test_attention.py", "packing or poison or filler or softmax"),
+    ("lazy", "gaudi3", "tests/engine/test_sampling_options.py", "every_sampler"),
     ("lazy", "gaudi3", "tests/runner/test_runner.py", "copied or uploads"),
 ]
 

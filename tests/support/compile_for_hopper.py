@@ -1,0 +1,49 @@
+"""Compiles the Triton kernels for an H100 without one. The interpreter accepts much that the compiler does not."""
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from graphs import Bucket
+from hpu_runtime.attention import layer, triton_tiles
+from hpu_runtime.layers import triton_layers
+from hpu_runtime.platforms import open_platform
+from hpu_runtime.sampling.triton_truncate import truncate
+from tests.support.attention_rig import Rig
+
+_SHARED_MEMORY = 227 * 1024
+
+
+class AbsentH100:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device=None):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+def compile_only(function, *arguments, grid, warmup, launch=JITFunction.run, **options):
+    kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
+    assert kernel.metadata.shared <= _SHARED_MEMORY
+    print(kernel.name)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentH100())
+    JITFunction.run = compile_only
+    layer.triton_objection = lambda kernels: None
+    triton_tiles._tuned = lambda *_: True
+
+    x, scores = torch.zeros(4, 4096, dtype=torch.bfloat16), torch.zeros(2, 128256)
+    heads = x.view(4, 32, 128)
+    triton_layers.TritonNorm.add_norm(x, x, 1.0, x[0], 1e-5)
+    triton_layers.rotate(heads, heads[:, :8], x, x)
+    triton_layers.gated_silu(x)
+    truncate(scores, scores, scores, scores)
+    for window in (None, 300):
+        shape = {"heads": (32, 8, 128), "block_size": 128, "dtype": torch.bfloat16, "window": window}
+        Rig(open_platform("cpu"), "attention=triton", [50, 50], **shape).run(Bucket(64, 0, 2), [(0, 0, 50)], [(1, 20)])
