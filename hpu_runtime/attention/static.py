@@ -64,7 +64,9 @@ class HPUAttentionBuilder(AttentionBuilder[HPUAttentionMetadataV1]):
         entries += np.arange(listed)
         requests.block_table.take(entries, out=blocks, mode="wrap")  # the default mode copies
         np.add(
-            (shifts * size).astype(np.int32).repeat(counts), np.arange(0, listed * size, size, np.int32), out=positions
+            (shifts * size).astype(np.int32).repeat(counts),
+            np.arange(0, listed * size, size, dtype=np.int32),
+            out=positions,
         )
         usage[:] = size
         usage[ends[counts > 0] - 1] = (cached[counts > 0] - 1) % size + 1
