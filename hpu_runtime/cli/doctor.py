@@ -34,6 +34,7 @@ def doctor(
             for each in diagnosis.operations
         ]
         print_table(["operation", "implementation", "passed over"], rows)
+        print_table(["bucket", "experts"], list(diagnosis.experts.items()))
         print_table(["self-check", "result"], list(diagnosis.self_check.items()))
         for problem in diagnosis.problems:
             print(printable(f"Problem: {problem.cause}\n Remedy: {problem.remedy}"))

@@ -1,10 +1,15 @@
 """`hpu-runtime warmup`."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import typer
 
 from hpu_runtime.cli.flags import ENGINE_FLAGS, AsJson, Model, with_flags
 from hpu_runtime.cli.terminal import print_json, print_pairs, print_table
+
+if TYPE_CHECKING:
+    from hpu_runtime.engine.warmup import WarmupReport
 
 
 @with_flags("engine", ENGINE_FLAGS)
@@ -15,7 +20,12 @@ def warmup(model: Model, *, as_json: AsJson = False, engine: dict[str, Any]) -> 
     report = warm_up(model, use_tqdm_on_load=True, **engine)
     if as_json:
         print_json(asdict(report))
-        return
+    else:
+        _print_report(report, "cache_dir" in engine)
+    raise typer.Exit(1 if report.slow_paths else 0)
+
+
+def _print_report(report: "WarmupReport", cached: bool) -> None:
     print_table(
         ["graph", "build s", "memory MiB", "run ms"],
         [
@@ -28,6 +38,7 @@ def warmup(model: Model, *, as_json: AsJson = False, engine: dict[str, Any]) -> 
             for each in report.graphs
         ],
     )
+    print_table(["bucket", "experts"], list(report.experts.items()))
     buckets = sum(each.bucket is not None for each in report.graphs)
     seconds = sum(each.build_seconds for each in report.graphs)
     print_pairs(
@@ -39,6 +50,6 @@ def warmup(model: Model, *, as_json: AsJson = False, engine: dict[str, Any]) -> 
             "graphs": f"{buckets} buckets and {len(report.graphs) - buckets} small graphs, built in {seconds:.1f} s",
             "worst padding": f"{report.modelled_worst_padding:.0%} of a step's time (modelled)",
             "recipes compiled": report.compilations,
-            "manifest": ("reused" if report.manifest == "reused" else "written") if "cache_dir" in engine else None,
+            "manifest": ("reused" if report.manifest == "reused" else "written") if cached else None,
         }
     )

@@ -28,7 +28,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def require_format(file: JsonFile, kind: str, version: int) -> None:
     """Every stored file names its `format` and its `version`."""
-    if file.values.get("format") != kind:
+    if file.values.get("format") != kind or not file.has("version"):
         raise InputError(f"{file.name} is not a file of the kind {kind!r}; check the path")
     if file.integer("version") > version:
         raise InputError(

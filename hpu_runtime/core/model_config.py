@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hpu_runtime.core.errors import InputError, require_choice
 from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.core.moe_config import MoeConfig
 from hpu_runtime.core.rope_config import RopeConfig
 from hpu_runtime.core.settings import MOST_TOKENS
 
@@ -32,9 +33,18 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_divisor: float = 1.0
+    moe: MoeConfig | None = None
 
     @classmethod
-    def read(cls, file: JsonFile, *, default_positions: int, default_head_dim: int | None = None) -> "ModelConfig":
+    def read(
+        cls,
+        file: JsonFile,
+        *,
+        default_positions: int,
+        default_head_dim: int | None = None,
+        default_eps: float = 1e-6,
+        default_theta: float = 1e4,
+    ) -> "ModelConfig":
         """The keys that all families spell alike."""
         if file.has("quantization_config"):
             method = file.section("quantization_config").values.get("quant_method")
@@ -59,8 +69,8 @@ class ModelConfig:
             num_kv_heads=kv_heads,
             head_dim=head_dim,
             windows=(None,) * file.integer("num_hidden_layers", most=_MOST_LAYERS),
-            rope=RopeConfig.read(file, default_positions),
-            norm_eps=file.number("rms_norm_eps", 1e-6),
+            rope=RopeConfig.read(file, default_positions, default_theta),
+            norm_eps=file.number("rms_norm_eps", default_eps),
             tie_word_embeddings=file.flag("tie_word_embeddings"),
             dtype=dtype if isinstance(dtype, str) else None,
         )
@@ -72,14 +82,24 @@ class ModelConfig:
         options = (self.tie_word_embeddings, self.qkv_bias, self.output_bias, self.mlp_bias, self.qk_norm)
         scales = (self.attention_scale or 0, self.embedding_scale, self.residual_scale, self.logits_divisor)
         numbers = tuple(map(float, (self.norm_eps, self.rope.theta, self.rope.factor, *scales)))
-        digest = hashlib.sha256(repr((sizes, options, numbers, self.windows)).encode()).hexdigest()
+        moe = self.moe and (
+            self.moe.routing.num_experts,
+            self.moe.routing.top_k,
+            self.moe.inner_size,
+            sorted(self.moe.layers),
+        )
+        digest = hashlib.sha256(repr((sizes, options, numbers, self.windows, *(moe or ()))).encode()).hexdigest()
         return f"{len(self.windows)} layers of {self.hidden_size}, {digest[:12]}"
 
     @property
     def layer_parameters(self) -> int:
-        """The matmul weights of all layers."""
+        """The matmul weights that one token meets in all layers."""
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        return len(self.windows) * self.hidden_size * (attention + 3 * self.intermediate_size)
+        inner = [self.intermediate_size] * len(self.windows)
+        if self.moe:
+            for layer in self.moe.layers:
+                inner[layer] = self.moe.routing.top_k * self.moe.inner_size + self.moe.shared_inner_size
+        return self.hidden_size * (len(inner) * attention + 3 * sum(inner))
 
 
 def read_windows(file: JsonFile, layers: int, first_window_layer: int = 0) -> tuple[int | None, ...]:

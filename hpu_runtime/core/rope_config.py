@@ -26,7 +26,7 @@ class RopeConfig:
     amplitude: float = 1.0
 
     @classmethod
-    def read(cls, file: JsonFile, default_positions: int) -> "RopeConfig":
+    def read(cls, file: JsonFile, default_positions: int, default_theta: float) -> "RopeConfig":
         rope = file.section("rope_scaling" if file.values.get("rope_scaling") else "rope_parameters")
         if any(isinstance(value, dict) for value in rope.values.values()):
             raise InputError(f"{rope.name} differs by layer type, which this family does not support; give one setting")
@@ -35,7 +35,7 @@ class RopeConfig:
         kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
         # A rope_scaling that was added by hand to a newer config leaves the theta in rope_parameters.
         theta = rope.number(
-            "rope_theta", file.section("rope_parameters").number("rope_theta", file.number("rope_theta", 1e4))
+            "rope_theta", file.section("rope_parameters").number("rope_theta", file.number("rope_theta", default_theta))
         )
         positions = file.integer("max_position_embeddings", default_positions, 2, MOST_TOKENS)
         # Dynamic scaling changes nothing up to max_position_embeddings, and would outdate cached keys past it.

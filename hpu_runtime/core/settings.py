@@ -100,7 +100,7 @@ class Settings:
         try:
             folder = Path(self.cache_dir).expanduser()
             folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, TypeError) as error:
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"cache_dir cannot be {self.cache_dir} ({error}); name a folder") from error
         return folder
 

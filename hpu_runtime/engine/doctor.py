@@ -46,6 +46,7 @@ class Diagnosis:
     environment: dict[str, str] = field(default_factory=dict)
     platform: dict[str, str] | None = None
     operations: list[dict[str, Any]] = field(default_factory=list)
+    experts: dict[str, str] = field(default_factory=dict)  # by bucket
     self_check: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
@@ -89,7 +90,8 @@ def _examine(diagnosis: Diagnosis, model: str | Path | None, settings: Settings)
     free = f"{platform.room(1.0) / 2**30:.1f} GiB"
     diagnosis.platform = {"name": platform.name, **platform.identity(), "free memory": free}
     file = Checkpoint(model, settings.revision).config if model else JsonFile("the usual model", _USUAL_MODEL)
-    kernels = Blueprint.draw(read_model_config(file), settings, platform, checks=True).kernels
+    blueprint = Blueprint.draw(read_model_config(file), settings, platform, checks=True)
+    kernels, diagnosis.experts = blueprint.kernels, blueprint.bucket_choices()
     kernels.choose(TRUNCATE)
     diagnosis.platform |= {**platform.identity(), "dtype": str(kernels.dtype).removeprefix("torch.")}
     diagnosis.operations = [asdict(choice) for choice in kernels.choices]

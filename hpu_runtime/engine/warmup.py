@@ -1,5 +1,6 @@
 """Build, run and time every graph ahead of serving."""
 
+import os
 import statistics
 import time
 from collections.abc import Hashable
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphs import Bucket, worst_padding
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.progress import tracked
 from hpu_runtime.runner.runner import Runner
 from hpu_runtime.runner.startup import Startup
@@ -30,10 +32,12 @@ class WarmupReport:
     facts: dict[str, Any]
     dtype: str
     kernels: dict[str, str]
+    experts: dict[str, str]  # for each bucket of an MoE model, the implementation and the reason
     num_blocks: int
     max_model_len: int
     manifest: str  # how the cache folder's was found: "absent", "reused" or "outdated"
     compilations: int | None  # the recipes that the Gaudi SDK compiled
+    slow_paths: dict[str, dict[str, int]]  # as in `Stats`, for the runs after each graph's first
     modelled_worst_padding: float
     graphs: list[GraphReport]
 
@@ -41,7 +45,9 @@ class WarmupReport:
 def warmup(model: str | Path, *, use_tqdm_on_load: bool = False, **settings: Any) -> WarmupReport:
     """Takes `LLM`'s arguments. With `cache_dir`, a later start on that folder reuses all that was built."""
     startup = Startup.begin(model, settings, use_tqdm_on_load)
-    compiled_before = startup.platform.counters().get("compilations")
+    cache_dir = startup.settings.open_cache_dir()
+    if cache_dir and startup.manifest != "reused" and not os.access(cache_dir, os.W_OK):
+        raise InputError(f"cannot write to {cache_dir}; choose another cache_dir")
     runner, capacity = startup.load()
     with startup.working():
         graphs = [_measure(runner, key) for key in tracked(list(runner.graphs), "Warming up", use_tqdm_on_load)]
@@ -49,13 +55,15 @@ def warmup(model: str | Path, *, use_tqdm_on_load: bool = False, **settings: Any
         startup.write_manifest(runner, capacity)
     blueprint = runner.blueprint
     return WarmupReport(
-        facts=startup.facts(),
+        facts=startup.facts | startup.platform.identity(),
         dtype=str(blueprint.kernels.dtype).removeprefix("torch."),
         kernels=blueprint.kernels.summary(),
+        experts=blueprint.bucket_choices(),
         num_blocks=capacity.num_blocks,
         max_model_len=capacity.max_model_len,
         manifest=startup.manifest,
-        compilations=None if compiled_before is None else startup.platform.counters()["compilations"] - compiled_before,
+        compilations=startup.compilations(),
+        slow_paths={graph: dict(rises) for graph, rises in runner.watch.rises.items()},
         modelled_worst_padding=worst_padding(blueprint.plan, blueprint.limits, blueprint.cost),
         graphs=graphs,
     )
@@ -71,8 +79,10 @@ def _measure(runner: Runner, key: Hashable) -> GraphReport:
     times: list[float] = []
     memory = runner.platform.peak_memory(lambda: times.append(run()))
     build_seconds = times.pop()
+    runner.watch.reset()
     while len(times) < _TIMED_RUNS and sum(times) < _TIMED_SECONDS:
         times.append(run())
+    runner.watch.check(key)
     return GraphReport(
         str(key), key if isinstance(key, Bucket) else None, build_seconds, memory, statistics.median(times)
     )

@@ -1,7 +1,7 @@
 """What a layer is built with, and what the loader and the runner ask of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +30,9 @@ class BuildContext:
 
 class Loadable(nn.Module):
     """A layer that fills its own tensors."""
+
+    def note_checkpoint(self, names: Collection[str]) -> None:
+        """See the checkpoint's tensor names, if they are spelt in several ways."""
 
     def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
         """Each checkpoint tensor that this layer takes, and the part of a parameter that receives it."""

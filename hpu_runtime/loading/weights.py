@@ -41,8 +41,10 @@ def locate_weights(
     model: nn.Module, shards: Sequence[Path], harmless_extras: tuple[str, ...], tied_copies: Mapping[str, str]
 ) -> dict[str, Stored]:
     """Where each weight is, after checking all the headers against the model, which needs no memory yet."""
-    wanted = {name: list(target.shape) for layer in _layers(model) for name, target in layer.checkpoint_slices()}
     found = {stored.name: stored for shard in shards for stored in _header(shard)}
+    for layer in _layers(model):
+        layer.note_checkpoint(found)
+    wanted = {name: list(target.shape) for layer in _layers(model) for name, target in layer.checkpoint_slices()}
     for name in (found.keys() - wanted.keys()) & tied_copies.keys():
         copy = found.pop(name)
         with copy.open() as first, found.setdefault(tied_copies[name], copy).open() as second:

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from hpu_runtime.attention import Attention
 from hpu_runtime.core.model_config import ModelConfig
-from hpu_runtime.layers.activation import GATED_SILU
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Embedding, Linear
+from hpu_runtime.layers.mlp import MLP
 from hpu_runtime.layers.norm import RMSNorm
 from hpu_runtime.layers.rotary import ROTARY, RotaryTable
+from hpu_runtime.moe import MoE
 
 # The last sublayer's output and the residual stream. The next norm adds them, in the same kernel.
 Stream = tuple[Tensor, Tensor]
@@ -26,6 +27,7 @@ class PassContext:
     cos: Tensor
     sin: Tensor
     metadata: Mapping[str, Any]
+    twins: Tensor  # for routing
 
 
 class SelfAttention(nn.Module):
@@ -51,33 +53,24 @@ class SelfAttention(nn.Module):
         return self.output(self.attend(query, key, value, context.metadata).flatten(1))
 
 
-class MLP(nn.Module):
-    def __init__(self, context: BuildContext, config: ModelConfig, name: str) -> None:
-        super().__init__()
-        hidden, inner = config.hidden_size, config.intermediate_size
-        self.gate_and_up = Linear(
-            context, hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, config.mlp_bias
-        )
-        self._activate = context.kernels.choose(GATED_SILU)
-        self.down = Linear(context, inner, {f"{name}.down_proj": hidden}, config.mlp_bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(self._activate(self.gate_and_up(x)))
-
-
 class Block(nn.Module):
-    def __init__(self, context: BuildContext, config: ModelConfig, name: str, window: int | None) -> None:
+    def __init__(self, context: BuildContext, config: ModelConfig, index: int) -> None:
         super().__init__()
+        name, window = f"model.layers.{index}", config.windows[index]
         self._residual_scale = config.residual_scale
         self.attention_norm = RMSNorm(context, f"{name}.input_layernorm", config.hidden_size, config.norm_eps)
         self.attention = SelfAttention(context, config, f"{name}.self_attn", window)
         self.mlp_norm = RMSNorm(context, f"{name}.post_attention_layernorm", config.hidden_size, config.norm_eps)
-        self.mlp = MLP(context, config, f"{name}.mlp")
+        self.mlp: MLP | MoE
+        if config.moe and index in config.moe.layers:
+            self.mlp = MoE(context, config.moe, config.hidden_size, name)
+        else:
+            self.mlp = MLP(context, f"{name}.mlp", config.hidden_size, config.intermediate_size, config.mlp_bias)
 
     def forward(self, stream: Stream, context: PassContext) -> Stream:
         x, residual = self.attention_norm.of_sum(*stream, self._residual_scale)
         x, residual = self.mlp_norm.of_sum(self.attention(x, context), residual, self._residual_scale)
-        return self.mlp(x), residual
+        return self.mlp(x, context.twins) if isinstance(self.mlp, MoE) else self.mlp(x), residual
 
 
 class Decoder(nn.Module):
@@ -93,20 +86,20 @@ class Decoder(nn.Module):
             context, "model.embed_tokens", config.vocab_size, config.hidden_size, config.tie_word_embeddings
         )
         self.rotary = RotaryTable(context, config.rope, config.head_dim)
-        self.blocks = nn.ModuleList(
-            Block(context, config, f"model.layers.{index}", window) for index, window in enumerate(config.windows)
-        )
+        self.blocks = nn.ModuleList(Block(context, config, index) for index in range(len(config.windows)))
         self.norm = RMSNorm(context, "model.norm", config.hidden_size, config.norm_eps)
         self.head = None
         if not config.tie_word_embeddings:
             self.head = Linear(context, config.hidden_size, {"lm_head": config.vocab_size})
 
-    def prologue(self, token_ids: Tensor, positions: Tensor, metadata: Mapping[str, Any]) -> tuple[Stream, PassContext]:
+    def prologue(
+        self, token_ids: Tensor, positions: Tensor, twins: Tensor, metadata: Mapping[str, Any]
+    ) -> tuple[Stream, PassContext]:
         embedded = self.embedding(token_ids)
         if self.config.embedding_scale != 1:
             embedded = embedded * self.config.embedding_scale
         cos, sin = self.rotary(positions)
-        return (torch.zeros_like(embedded), embedded), PassContext(cos, sin, metadata)
+        return (torch.zeros_like(embedded), embedded), PassContext(cos, sin, metadata, twins)
 
     def epilogue(self, stream: Stream) -> Tensor:
         return self.norm.of_sum(*stream, self.config.residual_scale)[0]

@@ -64,8 +64,12 @@ def check(path: Path, model: str | Path | None, settings: Mapping[str, Any], pro
     recording = Recording.read(path)
     about, script = recording.about, recording.script
     defaults = {name: about[name] for name in ("dtype", "load_format", *([] if model else ["revision"]))}
+    hint = "" if model else ". --model says where the recorded model is on this machine"
     model = model or about["source"]
-    probe = Probe(model, script, {**defaults, **settings}, progress)
+    try:
+        probe = Probe(model, script, {**defaults, **settings}, progress)
+    except InputError as error:
+        raise InputError(f"{error}{hint}") from error
     if (found := probe.startup.config.fingerprint) != about["model"]:
         raise InputError(
             f"{path} was recorded from {about['source']} ({about['model']}), but {model} is another model ({found}); "
@@ -103,5 +107,6 @@ def _about(probe: Probe, model: str | Path) -> dict[str, Any]:
         "dtype": str(probe.kernels.dtype).removeprefix("torch."),
         "block_size": settings.block_size,
         "kernels": probe.kernels.summary(),
-        **probe.startup.facts(),
+        **probe.startup.facts,
+        **probe.startup.platform.identity(),
     }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graphs.bucket import Ints
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.sampling_params import SamplingParams
 from hpu_runtime.core.step import NewBlocks, NewRequest, Step
 from hpu_runtime.models.decoder import Decoder, PassContext, Stream
@@ -65,6 +66,8 @@ class Probe:
         self._taps: list[Tap] = []
 
     def start(self) -> None:
+        if self.script.width >= (positions := self.startup.config.rope.max_positions):
+            raise InputError(f"the model's {positions} positions do not span three blocks; lower --block-size")
         self._runner, capacity = self.startup.load(self._instrument)
         self.startup.warm_up(self._runner, capacity)
         self.kernels = self._runner.blueprint.kernels

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
@@ -50,6 +51,7 @@ class HpuPlatform(Platform):
             flops=flops,
             bytes_per_second=bytes_per_second,
             launch_seconds=3e-5,
+            fp8_limit=240.0 if self.chip == "GAUDI2" else 448.0,
             self_checks=True,
             loads_whole_tensors=True,
         )
@@ -93,7 +95,7 @@ class HpuPlatform(Platform):
         return workspace + int(_GRAPH_SHARE * max(room, 0))
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return super().is_out_of_memory(error) or "Allocation failed" in str(error)
+        return super().is_out_of_memory(error) or bool(re.search("Allocation.* failed", str(error)))
 
     def compile(self, region: Region) -> Region:
         if self.lazy:
@@ -148,15 +150,15 @@ class HpuPlatform(Platform):
         target.copy_(self._staged[-1], non_blocking=True)
 
     def download(self, source: Tensor) -> Callable[[], np.ndarray]:
-        staging = torch.empty(source.shape, dtype=source.dtype).copy_(source, non_blocking=True)
-        done = self._hpu.Event()
-        done.record()
+        # The SDK fills pageable memory from a thread that no event waits for, so only a blocking copy is safe.
+        snapshot = source.clone()
+        self._mark_step()
         uploads, self._staged = self._staged, []
 
         def wait() -> np.ndarray:
-            done.synchronize()
+            values = snapshot.cpu().numpy()
             uploads.clear()  # only now is it certain that the SDK has read them
-            return staging.numpy()
+            return values
 
         return wait
 

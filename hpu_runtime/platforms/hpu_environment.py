@@ -122,7 +122,11 @@ def _keep_recipes(folder: Path) -> None:
             wanted,
         )
     if os.environ.setdefault(_RECIPE_CACHE, wanted).partition(",")[0] != str(folder):
-        _logger.warning("%s is set, so recipes do not go to %s; unset it to keep them there", _RECIPE_CACHE, folder)
+        _logger.warning(
+            "%s was set by you or an earlier engine, so recipes do not go to %s; start afresh without it",
+            _RECIPE_CACHE,
+            folder,
+        )
 
 
 def _broken_bridge(error: BaseException) -> InputError:

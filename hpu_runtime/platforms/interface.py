@@ -31,6 +31,7 @@ class Traits:
     flops: float
     bytes_per_second: float
     launch_seconds: float  # of one layer
+    fp8_limit: float = 448.0
     self_checks: bool = False  # try each fused op and the graphs themselves at every start
     loads_whole_tensors: bool = False  # weights are joined on the host, not written through views
 

@@ -14,14 +14,25 @@ from torch import Tensor
 
 from hpu_runtime.core.errors import InputError, require_choice
 from hpu_runtime.platforms import self_check
+from hpu_runtime.platforms.cpu import CpuPlatform
 from hpu_runtime.platforms.interface import Platform
 
 _logger = logging.getLogger("hpu_runtime")
 
 Kernel = TypeVar("Kernel")
 
-OPERATIONS = ("attention", "attention.prompt", "attention.blocks", "linear", "norm", "rotary", "activation", "sampling")
-_FAMILIES = ("auto", "static", "hpu", "triton", "ragged", "packed")
+OPERATIONS = (
+    "attention",
+    "attention.prompt",
+    "attention.blocks",
+    "linear",
+    "norm",
+    "rotary",
+    "activation",
+    "moe",
+    "sampling",
+)
+_FAMILIES = ("auto", "static", "hpu", "cuda", "triton", "cutlass", "ragged", "packed")
 _REPLAY = "graph capture and replay"
 
 
@@ -45,6 +56,7 @@ class Trial:
 
     inputs: Callable[[Any, torch.dtype, torch.Generator], Sequence[Tensor]]  # on the host, for a case
     call: Callable[..., Tensor]  # takes a kernel, then those inputs
+    bind: Callable[[Any, Any, "Kernels"], Any] = lambda kernel, case, kernels: kernel  # builds one that has state
 
 
 @dataclass(frozen=True)
@@ -122,7 +134,8 @@ class Kernels:
             if objection is None:
                 return Choice(operation.name, name, objections), implementation.load()
             objections[name] = objection
-        raise AssertionError(f"{operation.name} has no static implementation")
+        reasons = ", ".join(f"{name} {objection}" for name, objection in objections.items())
+        raise InputError(f"no implementation of {operation.name} can serve this case: {reasons}; change the case")
 
     def _try(self, operation: Operation[Kernel], name: str, case: Hashable, insist: bool) -> str | None:
         trial, implementation = operation.trial, operation.implementations[name]
@@ -130,7 +143,9 @@ class Kernels:
             return None
 
         def run() -> str | None:
-            kernel, reference = (partial(trial.call, operation.implementations[n].load()) for n in (name, "static"))
+            kernel = partial(trial.call, trial.bind(implementation.load(), case, self))
+            plain = Kernels(CpuPlatform(), torch.float32, "static")
+            reference = partial(trial.call, trial.bind(operation.implementations["static"].load(), case, plain))
             inputs = trial.inputs(case, self.dtype, torch.Generator().manual_seed(0))
             return self_check.compare_kernel(self.platform, kernel, reference, inputs)
 

@@ -12,6 +12,7 @@ from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.settings import DTYPES, Settings
 from hpu_runtime.layers.context import BuildContext, CachingLayer, MetadataBuilder
 from hpu_runtime.models.decoder import Decoder
+from hpu_runtime.moe import MoE
 from hpu_runtime.platforms.interface import Platform, Traits
 from hpu_runtime.platforms.kernels import Kernels
 
@@ -68,6 +69,11 @@ class Blueprint:
     @property
     def block_bytes(self) -> int:
         return sum(layer.block_bytes for layers in self.groups.values() for layer in layers)
+
+    def bucket_choices(self) -> dict[str, str]:
+        """For each bucket, the experts that run it and why."""
+        layer = next((layer for layer in self.model.modules() if isinstance(layer, MoE)), None)
+        return {str(bucket): layer.describe(bucket.tokens) for bucket in self.plan.buckets} if layer else {}
 
     def allocate_caches(self, usable_blocks: int) -> None:
         for layers in self.groups.values():

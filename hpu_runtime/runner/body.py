@@ -76,7 +76,10 @@ class Body:
         token_ids, token_rows, positions = np.zeros((3, bucket.tokens), np.int32)
         hidden_rows = self._device.first_scratch_row + np.arange(bucket.tokens)
         places, known = token_places(batch, bucket), self._host.known_tokens[batch.rows]
-        positions[ramps(places, batch.counts)] = ramps(batch.starts, batch.counts)
+        real = ramps(places, batch.counts)
+        twins = np.full(bucket.tokens, real[:1].sum())  # filler routes like the first real token
+        twins[real] = real
+        positions[real] = ramps(batch.starts, batch.counts)
         for index in np.flatnonzero(batch.starts < known):
             piece = self._host.token_ids[int(batch.rows[index])][batch.starts[index] :][: batch.counts[index]]
             token_ids[places[index] : places[index] + len(piece)] = piece
@@ -87,6 +90,7 @@ class Body:
             "tokens/ids": token_ids,
             "tokens/rows": token_rows,
             "tokens/positions": positions,
+            "tokens/twins": twins,
             "tokens/hidden_rows": hidden_rows,
         }
         for group, builder in self._builders.items():
@@ -108,7 +112,7 @@ def _prologue(
         group: builder.metadata(split(inputs, spans, f"{group}/"), tokens["positions"], bucket)
         for group, builder in builders.items()
     }
-    return *model.prologue(token_ids, tokens["positions"], metadata), tokens["hidden_rows"].long()
+    return *model.prologue(token_ids, tokens["positions"], tokens["twins"], metadata), tokens["hidden_rows"].long()
 
 
 def _run_blocks(blocks: Sequence[nn.Module], stream: Stream, context: PassContext) -> Stream:

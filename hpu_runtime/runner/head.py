@@ -78,6 +78,8 @@ class Head:
 
     def _padded(self, family: Callable[[HeadBuffers], Graph], size: int) -> Graph:
         self.upload(self._sampling.filler(size))
+        for result in (self.buffers[size].tokens, self.buffers[size].scores):
+            self._platform.download(result)()  # on Gaudi this needs a recipe too
         return family(self.buffers[size])
 
     def _logits(self, buffers: HeadBuffers) -> Graph:

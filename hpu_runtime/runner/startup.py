@@ -35,6 +35,8 @@ class Startup:
     platform: Platform
     checkpoint: Checkpoint
     config: ModelConfig
+    facts: dict[str, Any]  # what a manifest must match, taken before the self-check can change the mode
+    counters: dict[str, int]  # the platform's, at the start
     manifest: str  # "absent", "reused" or "outdated"
     progress: bool
 
@@ -44,11 +46,16 @@ class Startup:
         cache_dir = settings.open_cache_dir()
         platform = open_platform(settings.device, cache_dir, settings.enforce_eager)
         checkpoint = Checkpoint(model, settings.revision)
-        startup = cls(settings, platform, checkpoint, read_model_config(checkpoint.config), "absent", progress)
+        config = read_model_config(checkpoint.config)
+        versions = {"torch": str(torch.__version__), "hpu-runtime": hpu_runtime.__version__}
+        facts = {"model": config.fingerprint, **platform.identity(), **versions, "ranks": 1}
+        startup = cls(settings, platform, checkpoint, config, facts, platform.counters(), "absent", progress)
         if cache_dir is None or (stored := Manifest.read(cache_dir)) is None:
             return startup
-        chosen = {name: value for name, value in plain_keywords(given).items() if value != "auto"}
-        if differences := stored.differences(startup.facts(), chosen):
+        chosen = plain_keywords(given)
+        if chosen.get("dtype") == "auto":
+            chosen["dtype"] = str(platform.auto_dtype(config.dtype)).removeprefix("torch.")
+        if differences := stored.differences(facts, chosen):
             _logger.warning(
                 "%s was filled for another set-up, so graphs are built afresh. What differs: %s. "
                 "`hpu-runtime warmup` with these settings fills it for this one",
@@ -58,14 +65,30 @@ class Startup:
             return replace(startup, manifest="outdated")
         return replace(startup, settings=replace(settings, **stored.settings), manifest="reused")
 
-    def facts(self) -> dict[str, Any]:
-        versions = {"torch": str(torch.__version__), "hpu-runtime": hpu_runtime.__version__}
-        return {"model": self.config.fingerprint, **self.platform.identity(), **versions, "ranks": 1}
+    def compilations(self) -> int | None:
+        """The recipes compiled since the start, where the platform counts them. A reused cache should need none."""
+        if "compilations" not in self.counters:
+            return None
+        compiled = self.platform.counters()["compilations"] - self.counters["compilations"]
+        if compiled and self.manifest == "reused":
+            _logger.warning(
+                "the manifest in %s matches, yet %d recipes had to be compiled; its recipes folder may be incomplete",
+                self.settings.cache_dir,
+                compiled,
+            )
+        return compiled
 
     def load(self, instrument: Callable[[Decoder, Blueprint], None] | None = None) -> tuple[Runner, memory.Capacity]:
         """A runner with its weights and cache, and no graph yet. `instrument` may wrap the loaded blocks."""
         settings, platform = self.settings, self.platform
-        blueprint = Blueprint.draw(self.config, settings, platform)
+        try:
+            blueprint = Blueprint.draw(self.config, settings, platform)
+        except ValueError as error:
+            if self.manifest != "reused":
+                raise
+            raise InputError(
+                f"{error}. These settings come from the manifest in {settings.cache_dir}; delete it to change them"
+            ) from error
         model = blueprint.model
         memory.require_room_for_weights(model, platform, settings)
         located = None
@@ -89,8 +112,12 @@ class Startup:
                 runner.graphs[key]
             self.platform.synchronize()
         runner.graphs.seal()
+        self.compilations()
         if self.manifest == "absent":
-            self.write_manifest(runner, capacity)
+            try:
+                self.write_manifest(runner, capacity)
+            except InputError as error:  # the engine is ready, and serving matters more than the next start
+                _logger.warning("%s", error)
 
     def write_manifest(self, runner: Runner, capacity: memory.Capacity) -> None:
         blueprint, cache_dir = runner.blueprint, self.settings.open_cache_dir()
@@ -108,7 +135,7 @@ class Startup:
                 max_num_batched_tokens=blueprint.limits.max_num_batched_tokens,
                 num_gpu_blocks_override=capacity.num_blocks,
             )
-            Manifest(self.facts(), {name: getattr(resolved, name) for name in STORED_SETTINGS}).write(cache_dir)
+            Manifest(self.facts, {name: getattr(resolved, name) for name in STORED_SETTINGS}).write(cache_dir)
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -20,4 +20,4 @@ def _nothing_slow_or_refused(monkeypatch):
     found = [list(record) for record in records]
     for record in records:
         record.clear()
-    assert found == [[], [], [], []]
+    assert found == [[], [], [], []] and not counts.unsafe_downloads

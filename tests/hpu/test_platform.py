@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -188,6 +189,11 @@ def test_a_filled_cache_is_reused_whatever_memory_is_free(tmp_path, checkpoint, 
     assert (later.status, later.counts["compilations"]) == (0, 0), later.err
     assert f"{first.json['num_blocks']} cache blocks" in later.err and "warning" not in later.err
     if mode == "lazy":
+        shutil.rmtree(tmp_path / "cache/recipes")
+        assert (
+            "recipes had to be compiled"
+            in command(tmp_path, "generate", checkpoint.folder, *cache, "--prompt", "hi").err
+        )
         other = command(tmp_path, "generate", checkpoint.folder, *cache, *SMALL_FLAGS, "--prompt", "hi", chip="gaudi2")
         assert other.status == 0 and "chip (GAUDI3 in the cache, GAUDI2 now)" in other.err
     assert (tmp_path / "cache/manifest.json").read_text() == stored
@@ -197,7 +203,7 @@ def test_a_filled_cache_is_reused_whatever_memory_is_free(tmp_path, checkpoint, 
 def test_the_users_own_recipe_cache_is_kept(tmp_path, checkpoint):
     variables = {"PT_HPU_RECIPE_CACHE_CONFIG": f"{tmp_path}/own,false,1024,false"}
     run = script(tmp_path, f"start(cache_dir='{tmp_path}/ours')", checkpoint, variables=variables)
-    assert "PT_HPU_RECIPE_CACHE_CONFIG is set" in run.err
+    assert "PT_HPU_RECIPE_CACHE_CONFIG was set" in run.err
     assert any((tmp_path / "own").iterdir()) and not (tmp_path / "ours/recipes").exists()
 
 
@@ -208,3 +214,47 @@ def test_a_recording_from_the_cpu_checks_on_the_double(tmp_path, checkpoint, mod
     run = command(tmp_path, "parity", "check", tmp_path / "cpu", "--json", mode=mode)
     assert run.json["passed"] and run.json["checked_on"]["kernels"]["attention.prompt"] == "hpu"
     assert not any(run.counts[name] for name in ("refusals", "splits", "table_copies", "cpu_fallbacks"))
+
+
+def test_warmup_fails_on_a_slow_path_and_its_manifest_outlives_a_failed_self_check(tmp_path, checkpoint):
+    arguments = ["warmup", checkpoint.folder, *SMALL_FLAGS, "--num-gpu-blocks-override", 8, "--json"]
+    run = command(tmp_path, *arguments, faults={"cpu_fallback": "rises"})
+    assert run.status == 1 and run.json["slow_paths"]["decode 1x4"]["cpu_fallbacks"] > 0
+    runs = [
+        command(tmp_path, *arguments, "--cache-dir", tmp_path / "cache", faults={"replay": "wrong"}) for _ in range(2)
+    ]
+    assert [(run.json["manifest"], run.json["facts"]["mode"]) for run in runs] == [
+        ("absent", "lazy"),
+        ("reused", "lazy"),
+    ]
+
+
+def test_parity_locates_a_value_that_only_decode_replay_freezes(tmp_path, checkpoint):
+    # The second layer's decode mask is made on the host: right when Python runs, stale when a graph replays.
+    code = f"""
+from dataclasses import replace
+from pathlib import Path
+import torch
+from hpu_runtime.attention.static import HPUAttentionBuilder, HPUAttentionImpl
+from hpu_runtime.parity import compare
+
+path, usage, layers = Path({str(tmp_path / "cpu")!r}), [], []
+compare.record({str(checkpoint.folder)!r}, path, dict(device="cpu", dtype="bfloat16", block_size=16))
+arrays, decode = HPUAttentionBuilder.decode_arrays, HPUAttentionImpl._decode
+HPUAttentionBuilder.decode_arrays = lambda *a: usage.append(arrays(*a)) or usage[-1]
+
+def frozen(self, query, caches, meta):
+    layers.append(self)
+    if self is not layers[0]:
+        bias = torch.where(torch.arange(16) < torch.tensor(usage[-1]["block_usage"])[:, None], 0, -torch.inf)
+        meta = replace(meta, attn_bias=bias.to(query.device))
+    return decode(self, query, caches, meta)
+
+HPUAttentionImpl._decode, faults = frozen, []
+for eager in (True, False):
+    layers.clear()
+    fault = compare.check(path, None, dict(enforce_eager=eager)).first_fault
+    faults.append(fault and [fault.name, fault.failed_phases])
+print(json.dumps(faults))
+"""
+    assert script(tmp_path, code, checkpoint).json == [None, ["layer 1", ["decode"]]]

@@ -11,17 +11,19 @@ from tests.support.double import ROOT
 pytestmark = pytest.mark.double
 
 PARITY = "tests/models/test_parity.py"
-ONE_FAMILY = "llama and (edges or preemption or bfloat16)"
+ONE_FAMILY = "(llama and (edges or preemption or bfloat16) or mixtral and edges)"
 # Tracing is slow, so only the fused kernels go through the compiler; the double's lazy mode takes all the rest.
 RUNS = [
     ("compile", "gaudi3", PARITY, f"{ONE_FAMILY} and not static"),
-    ("compile", "gaudi2", PARITY, "llama and edges"),
-    ("compile", "gaudi3", PARITY, "(edges and not llama or mixed) and not static"),
+    ("compile", "gaudi2", PARITY, "(llama or mixtral and not static) and edges"),
+    ("compile", "gaudi3", PARITY, "(edges and not llama and not mixtral or mixed) and not static"),
     ("compile", "gaudi3", "tests/engine/test_sampling_options.py", "penalties and 6"),
     ("lazy", "gaudi2", PARITY, ONE_FAMILY),
     ("lazy", "gaudi3", PARITY, "edges or preemption or mixed or bfloat16"),
     ("lazy", "gaudi3", "tests/attention/test_attention.py", "packing or poison or filler or softmax"),
     ("lazy", "gaudi3", "tests/engine/test_sampling_options.py", "every_sampler"),
+    ("lazy", "gaudi2", "tests/moe/test_experts.py", "not half_precision"),
+    ("compile", "gaudi3", "tests/moe/test_experts.py", "(odd or shards or channel) and (hpu or tiled)"),
     ("lazy", "gaudi3", "tests/runner/test_runner.py", "copied or uploads"),
 ]
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from hpu_runtime import InputError, SamplingParams
 from hpu_runtime.loading import checkpoint as checkpoint_module
-from tests.support.checkpoints import assert_matches_transformers, random_prompts
+from tests.support.checkpoints import MOE_FAMILIES, assert_matches_transformers, random_prompts
 
 GREEDY = SamplingParams(temperature=0, max_tokens=2, logprobs=3)
 NORM = "model.norm.weight"
@@ -153,3 +153,13 @@ def test_yarn_added_by_hand_keeps_the_trained_theta(start, checkpoints, tmp_path
     plain = {"rope_type": "default", "rope_theta": 1000.0}
     checkpoint.copy(tmp_path, rope_parameters=plain, rope_scaling=scaling, **(trained if top_level else {}))
     assert_matches_transformers(checkpoint, start(tmp_path).generate(random_prompts(60), GREEDY))
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_experts_load_as_published_or_as_transformers_holds_them(start, checkpoints, tmp_path, family):
+    checkpoint = checkpoints.get(family)
+    stacked = checkpoint.model.state_dict()
+    published = json.loads((checkpoint.folder / "model.safetensors.index.json").read_text())["weight_map"]
+    assert stacked.keys() != published.keys()
+    save_file(stacked, checkpoint.copy(tmp_path) / "model.safetensors")
+    assert_matches_transformers(checkpoint, start(tmp_path, max_graphs=2).generate(random_prompts(9), GREEDY))

@@ -6,7 +6,13 @@ import torch
 
 from graphs import Bucket, Plan
 from hpu_runtime import SamplingParams
-from tests.support.checkpoints import FAMILIES, assert_matches_transformers, logprob_errors, random_prompts
+from tests.support.checkpoints import (
+    FAMILIES,
+    MOE_FAMILIES,
+    assert_matches_transformers,
+    logprob_errors,
+    random_prompts,
+)
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=5)
 SCORED = SamplingParams(temperature=0, max_tokens=6, logprobs=5, prompt_logprobs=2)
@@ -46,7 +52,8 @@ def test_mixed_passes(start, checkpoints, kernels):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", FAMILIES)
+# With experts, a rounding that flips one choice outweighs all others; tests/moe holds their kernels to the dtype.
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in MOE_FAMILIES])
 def test_half_precision_is_no_noisier_than_transformers(start, checkpoints, device, family, kernels, dtype):
     if (kernels, device) == ("triton", "cpu") and (family, dtype) != ("qwen3", "float16"):
         pytest.skip("Triton's interpreter is slow, and has no bfloat16 arithmetic")

@@ -55,7 +55,7 @@ def test_a_sound_platform_passes(check, recordings, recorded, checked):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_fault_in_decode_replay_alone_is_located(check, recordings, monkeypatch, dtype):
+def test_a_fault_in_one_layers_decode_is_located(check, recordings, monkeypatch, dtype):
     run = Runner._run
 
     def faulty(self, upload, *keys):

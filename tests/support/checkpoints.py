@@ -44,12 +44,22 @@ FAMILIES = {
             },
         },
     ),
+    "mixtral": ("Mixtral", {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "qwen3_moe": (
+        "Qwen3Moe",
+        {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "mlp_only_layers": [0]},
+    ),
+    "granite_moe": (
+        "GraniteMoe",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "residual_multiplier": 0.4, "attention_multiplier": 0.3},
+    ),
     "mistral": ("Mistral", {"sliding_window": 21}),
     "granite": (
         "Granite",
         {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 2.0},
     ),
 }
+MOE_FAMILIES = ("mixtral", "qwen3_moe", "granite_moe")
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"

@@ -8,7 +8,10 @@ from triton.runtime.jit import JITFunction
 from graphs import Bucket
 from hpu_runtime.attention import layer, triton_tiles
 from hpu_runtime.layers import triton_layers
+from hpu_runtime.moe import ExpertsSpec, ExpertWeights, Projection, Routing, triton_experts
 from hpu_runtime.platforms import open_platform
+from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.quantization.fp8 import Fp8Scheme, quantize_weight
 from hpu_runtime.sampling.triton_truncate import truncate
 from tests.support.attention_rig import Rig
 
@@ -44,6 +47,17 @@ if __name__ == "__main__":
     triton_layers.rotate(heads, heads[:, :8], x, x)
     triton_layers.gated_silu(x)
     truncate(scores, scores, scores, scores)
+    triton_experts.triton_tiles.matmul_tiles = lambda *case: triton_experts.triton_tiles.Tiles(
+        128, 128, 128, 8, 4, not case[-1]
+    )
+    for scheme, tokens in ((None, 1), (Fp8Scheme("channel"), 1), (Fp8Scheme("channel"), 4), (Fp8Scheme("block"), 4)):
+        spec = ExpertsSpec(num_experts=8, top_k=2, hidden_size=4096, inner_size=128, scheme=scheme)
+        stacked = (torch.zeros(shape, dtype=x.dtype) for shape in spec.weight_shapes)
+        weights = ExpertWeights(
+            *(Projection(*quantize_weight(w, scheme)) if scheme else Projection(w) for w in stacked)
+        )
+        routing = Routing(torch.zeros(tokens, 2), torch.zeros(tokens, 2, dtype=torch.int32))
+        triton_experts.TritonExperts(spec, Kernels(open_platform("cpu"), x.dtype))(x[:tokens], weights, routing)
     for window in (None, 300):
         shape = {"heads": (32, 8, 128), "block_size": 128, "dtype": torch.bfloat16, "window": window}
         Rig(open_platform("cpu"), "attention=triton", [50, 50], **shape).run(Bucket(64, 0, 2), [(0, 0, 50)], [(1, 20)])

@@ -19,6 +19,7 @@ class Counts:
     eager_ops: int = 0
     uploads: int = 0
     downloads: int = 0
+    unsafe_downloads: int = 0  # Not blocking, into pageable memory. Bridge 1.19 fills that after any event has fired.
     cpu_fallbacks: Counter[str] = field(default_factory=Counter)
     compiled_ops: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # Op to dtypes.
     splits: list[str] = field(default_factory=list)  # Why nodes would run outside their compiled graph.

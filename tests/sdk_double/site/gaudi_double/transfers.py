@@ -79,6 +79,7 @@ def download(destination: Tensor, source: Tensor, non_blocking: bool) -> None:
         wait()
         destination.copy_(on_host(source))
         return
+    counts.unsafe_downloads += 1
     recipes.flush()
     value = on_host(source).clone()
     garbage = fill_with_garbage(destination).clone()  # Aliases, NumPy's among them, cannot raise but see this.

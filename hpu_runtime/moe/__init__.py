@@ -1,0 +1,25 @@
+"""Mixture of experts: routing, and one interface over several implementations of the experts."""
+
+from hpu_runtime.core.moe_config import MoeConfig, RoutingConfig
+from hpu_runtime.moe.choice import choose_experts
+from hpu_runtime.moe.experts import Experts, Support
+from hpu_runtime.moe.fallback import FallbackExperts, TritonOrCutlassExperts
+from hpu_runtime.moe.layer import MoE
+from hpu_runtime.moe.routing import Routing, route
+from hpu_runtime.moe.spec import ExpertsSpec, ExpertWeights, Projection
+
+__all__ = [
+    "ExpertWeights",
+    "Experts",
+    "ExpertsSpec",
+    "FallbackExperts",
+    "MoE",
+    "MoeConfig",
+    "Projection",
+    "Routing",
+    "RoutingConfig",
+    "Support",
+    "TritonOrCutlassExperts",
+    "choose_experts",
+    "route",
+]

@@ -1,0 +1,102 @@
+"""The interface of an experts implementation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hpu_runtime.moe.routing import Routing
+from hpu_runtime.moe.spec import ACTIVATIONS, ExpertsSpec, ExpertWeights
+from hpu_runtime.platforms.kernels import Kernels
+
+WorkspaceShapes = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+Workspace = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Support:
+    dtypes: Collection[torch.dtype] = (torch.bfloat16, torch.float16, torch.float32)
+    activations: Collection[str] = tuple(ACTIVATIONS)
+    fp8_weights: Collection[str] = ("tensor", "channel", "block")
+    fp8_activations: Collection[str] = ("dynamic", "static")
+    parallel: Collection[str] = ("replicated",)
+    expert_map: bool = True
+    weights_on_input: bool = True
+    quantized_input: bool = True
+    chunking: bool = True
+
+    def lacks(self, spec: ExpertsSpec, dtype: torch.dtype) -> list[str]:
+        scheme = spec.scheme
+        features = {
+            str(dtype): dtype in self.dtypes,
+            f"the {spec.activation} activation": spec.activation in self.activations,
+            str(scheme): not scheme
+            or (scheme.weights in self.fp8_weights and scheme.activations in self.fp8_activations),
+            f"the {spec.parallel} layout": spec.parallel in self.parallel,
+            "expert_map": self.expert_map or spec.expert_map is None,
+            "router weights on the input": self.weights_on_input or not spec.weights_on_input,
+            "quantised input": self.quantized_input or not spec.quantized_input,
+        }
+        return [feature for feature, supported in features.items() if not supported]
+
+
+class Experts(ABC):
+    """Constructing one is cheap and never fails; `objection` says whether it can run."""
+
+    name: str
+    support = Support()
+    layout = "tokens"  # it takes [tokens, hidden], not a batch for each expert
+    sums = True  # it weighs and adds its experts' outputs; if not, it returns [tokens, top_k, hidden]
+
+    def __init__(self, spec: ExpertsSpec, kernels: Kernels) -> None:
+        self.spec = spec
+        self.kernels = kernels
+        self.dtype = kernels.dtype
+        self._local_ids = None
+        if spec.expert_map is not None:
+            local = [spec.local_experts if index < 0 else index for index in spec.expert_map]
+            self._local_ids = torch.tensor(local, dtype=torch.int32).to(kernels.platform.device)
+
+    def objection(self) -> str | None:
+        lacking = self.support.lacks(self.spec, self.dtype)
+        return f"does not support {' or '.join(lacking)}" if lacking else None
+
+    def select(self, tokens: int) -> tuple["Experts", str]:
+        """What runs a chunk of so many tokens, and why. The workspace follows from the same decision."""
+        return self, "it serves every size"
+
+    def workspace_shapes(self, tokens: int) -> WorkspaceShapes:
+        return {}
+
+    @abstractmethod
+    def apply(
+        self, x: Tensor, weights: ExpertWeights, routing: Routing, workspace: Workspace, x_scale: Tensor | None = None
+    ) -> Tensor:
+        """One chunk. The workspace may hold anything, and the result is not part of it."""
+
+    def __call__(self, x: Tensor, weights: ExpertWeights, routing: Routing, x_scale: Tensor | None = None) -> Tensor:
+        """[tokens, hidden] to the same, a chunk at a time. Experts on other ranks add nothing."""
+        tokens, outputs = x.shape[0], []
+        step = self.spec.chunk_tokens if self.support.chunking else tokens
+        for start in range(0, tokens, step):
+            part = slice(start, min(start + step, tokens))
+            # Freed on return, so every chunk and layer of every graph is given the same memory.
+            shapes = self.workspace_shapes(part.stop - start)
+            workspace = {name: x.new_empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
+            own = Routing(routing.weights[part], routing.ids[part])
+            out = self.apply(x[part], weights, own, workspace, None if x_scale is None else x_scale[part])
+            outputs.append(out if self.sums else self.weigh_and_sum(out, own))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def local_ids(self, ids: Tensor) -> Tensor:
+        """Indices into the weights. An expert on another rank gets the one past the last."""
+        return ids if self._local_ids is None else self._local_ids.index_select(0, ids.flatten()).view(ids.shape)
+
+    def weigh_and_sum(self, outputs: Tensor, routing: Routing) -> Tensor:
+        if self._local_ids is not None:
+            outputs = torch.where(self.local_ids(routing.ids)[:, :, None] < self.spec.local_experts, outputs, 0)
+        if not self.spec.weights_on_input:
+            outputs = outputs * routing.weights[:, :, None]
+        return outputs.sum(1).to(self.dtype)

@@ -1,0 +1,80 @@
+"""Two implementations behind one: the primary, unless it cannot run or a bucket suits the fallback better."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.moe.experts import Experts, Workspace, WorkspaceShapes
+from hpu_runtime.moe.routing import Routing
+from hpu_runtime.moe.spec import ExpertsSpec, ExpertWeights
+from hpu_runtime.platforms.kernels import Kernels
+
+_SM100_TRITON_TOKENS = 8
+# On an H100, CUTLASS measured quicker in bf16 at this many rows an expert, slower at 256, and never in fp8.
+_HOPPER_CUTLASS_ROWS = 1024
+
+
+class FallbackExperts(Experts):
+    """Serves whatever either half can. Both read the same weights."""
+
+    def __init__(self, primary: Experts, fallback: Experts) -> None:
+        for what, first, second in (
+            ("the case that they serve", primary.spec, fallback.spec),
+            ("the activation layout", primary.layout, fallback.layout),
+            ("whether they sum the experts' outputs", primary.sums, fallback.sums),
+        ):
+            if first != second:
+                raise InputError(f"{primary.name} and {fallback.name} disagree on {what}; pair two that agree")
+        super().__init__(primary.spec, primary.kernels)
+        self.primary, self.fallback = primary, fallback
+        self.name, self.layout, self.sums = f"{primary.name} or {fallback.name}", primary.layout, primary.sums
+        self.support = replace(primary.support, chunking=primary.support.chunking and fallback.support.chunking)
+        self._objections = primary.objection(), fallback.objection()
+
+    def objection(self) -> str | None:
+        first, second = self._objections
+        return (
+            first
+            and second
+            and f"has no half that can run: {self.primary.name} {first}, and {self.fallback.name} {second}"
+        )
+
+    def preference(self, tokens: int) -> tuple[Experts, str]:
+        """The half for so many tokens where both can run, and why."""
+        return self.primary, "it is the primary"
+
+    def select(self, tokens: int) -> tuple[Experts, str]:
+        first, second = self._objections
+        if first:
+            return self.fallback, f"{self.primary.name} {first}"
+        return (self.primary, f"{self.fallback.name} {second}") if second else self.preference(tokens)
+
+    def workspace_shapes(self, tokens: int) -> WorkspaceShapes:
+        return self.select(tokens)[0].workspace_shapes(tokens)
+
+    def apply(
+        self, x: Tensor, weights: ExpertWeights, routing: Routing, workspace: Workspace, x_scale: Tensor | None = None
+    ) -> Tensor:
+        return self.select(x.shape[0])[0].apply(x, weights, routing, workspace, x_scale)
+
+
+class TritonOrCutlassExperts(FallbackExperts):
+    def __init__(self, spec: ExpertsSpec, kernels: Kernels) -> None:
+        from hpu_runtime.moe.cutlass_experts import CutlassExperts
+        from hpu_runtime.moe.triton_experts import TritonExperts
+
+        super().__init__(CutlassExperts(spec, kernels), TritonExperts(spec, kernels))
+
+    def preference(self, tokens: int) -> tuple[Experts, str]:
+        quantized = self.spec.scheme is not None
+        if torch.cuda.get_device_capability(self.kernels.platform.device)[0] == 10:
+            if quantized and tokens > _SM100_TRITON_TOKENS:
+                return self.primary, f"vLLM's rule for SM100: fp8 with more than {_SM100_TRITON_TOKENS} tokens"
+            return self.fallback, f"vLLM's rule for SM100: not fp8, or at most {_SM100_TRITON_TOKENS} tokens"
+        if quantized:
+            return self.fallback, "measured quicker in fp8 at every size"
+        if tokens * self.spec.top_k >= _HOPPER_CUTLASS_ROWS * self.spec.num_experts:
+            return self.primary, f"measured quicker from {_HOPPER_CUTLASS_ROWS} rows an expert"
+        return self.fallback, f"measured quicker under {_HOPPER_CUTLASS_ROWS} rows an expert"

@@ -1,0 +1,33 @@
+"""Which experts each token visits, and with what weights."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpu_runtime.core.moe_config import RoutingConfig
+
+
+class Routing(NamedTuple):
+    weights: Tensor  # float32 [tokens, top_k]
+    ids: Tensor  # int32 [tokens, top_k]: valid and distinct in every row, whatever its logits
+
+
+def route(logits: Tensor, config: RoutingConfig, bias: Tensor | None = None, twins: Tensor | None = None) -> Routing:
+    """`twins` gives each real token its own index, and filler that of a real one: it then wakes no further expert."""
+    if twins is not None:
+        logits = logits.index_select(0, twins)
+    logits = logits.float().nan_to_num()
+    scores = logits.softmax(1) if config.scoring == "softmax" else logits.sigmoid()
+    # Logits rank like the scores, and do not tie where those saturate.
+    ranked = scores + bias if bias is not None else logits
+    if config.top_groups < config.groups:
+        grouped = ranked.unflatten(1, (config.groups, -1))
+        best = grouped.amax(2) if bias is None else grouped.topk(min(2, grouped.shape[2]), dim=2).values.sum(2)
+        chosen = torch.zeros_like(best).scatter(1, best.topk(config.top_groups, dim=1).indices, 1.0)
+        ranked = torch.where(chosen[:, :, None] > 0, grouped, -torch.inf).flatten(1)
+    ids = ranked.topk(config.top_k, dim=1).indices
+    weights = scores.gather(1, ids)
+    if config.renormalize:
+        weights = weights / weights.sum(1, keepdim=True).clamp(min=1e-20)
+    return Routing(weights if config.scale == 1 else weights * config.scale, ids.int())

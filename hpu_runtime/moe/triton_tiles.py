@@ -1,0 +1,45 @@
+"""Tile sizes of the experts' matmuls, as a function of shapes. Nothing is tuned while serving."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Tiles(NamedTuple):
+    rows: int
+    width: int  # rows of the weight, gate and up together
+    depth_bytes: int
+    warps: int
+    stages: int
+    bulk_copies: bool = False
+
+
+_PORTABLE = Tiles(16, 64, 128, 4, 2)
+# Measured on an H100: the tiles for up to so many rows an expert.
+_HOPPER = (
+    (8, Tiles(16, 128, 256, 4, 3)),
+    (16, Tiles(32, 128, 256, 4, 3)),
+    (48, Tiles(64, 128, 128, 4, 4)),
+    (float("inf"), Tiles(128, 256, 128, 8, 4, bulk_copies=True)),
+)
+
+
+def matmul_tiles(rows_an_expert: float, x: torch.Tensor, block_scales: bool) -> Tiles:
+    if not x.is_cuda or torch.cuda.get_device_capability(x.device)[0] != 9 or x.element_size() > 2:
+        return _PORTABLE
+    tiles = next(tiles for most, tiles in _HOPPER if rows_an_expert <= most)
+    if x[0].nbytes % 16:
+        return tiles._replace(bulk_copies=False)
+    # A step of the loop must lie within one block, and its product needs registers beside the total.
+    return tiles._replace(depth_bytes=128, width=min(tiles.width, 128)) if block_scales else tiles
+
+
+def one_token_tiles(parts: int, inputs: int, weight: torch.Tensor) -> tuple[int, int, int]:
+    """A program's outputs, the inputs of a step, and the warps."""
+    columns, elements = (4, 4096) if weight.is_cuda else (32, 2**16)  # the interpreter pays for each program
+    return (
+        columns,
+        min(max(elements // (columns * triton.next_power_of_2(parts)), 16), triton.next_power_of_2(inputs)),
+        4,
+    )

@@ -1,0 +1,1 @@
+"""Scales and casts, shared by dense layers and experts."""

@@ -1,0 +1,248 @@
+"""Every experts implementation against a float64 loop, under replay with routing that changes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from hpu_runtime import InputError
+from hpu_runtime.moe import Experts, ExpertsSpec, ExpertWeights, FallbackExperts, Projection, Routing, choose_experts
+from hpu_runtime.moe.static_experts import StaticExperts
+from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.quantization import fp8
+from hpu_runtime.quantization.fp8 import Fp8Scheme
+
+IMPLEMENTATIONS = {
+    "cpu": ["static", "tiled", "ragged", "triton"],
+    "cuda": ["static", "tiled", "triton", "cutlass", "cuda"],
+    "hpu": ["static", "tiled", "hpu"],
+}
+SPEC = ExpertsSpec(num_experts=7, top_k=3, hidden_size=48, inner_size=80)
+WIDE = replace(SPEC, num_experts=5, top_k=2, hidden_size=256, inner_size=384)
+
+
+def pytest_generate_tests(metafunc):
+    if "implementation" in metafunc.fixturenames:
+        metafunc.parametrize("implementation", IMPLEMENTATIONS[metafunc.config.getoption("device")])
+
+
+@pytest.fixture
+def build(platform, implementation, monkeypatch):
+    if implementation in ("static", "tiled"):  # the two forms, whatever the cost model would say
+        traits = {"flops": 1.0} if implementation == "tiled" else {"flops": 1e30}
+        monkeypatch.setattr(platform, "traits", replace(platform.traits, **traits))
+
+    def build(spec, dtype=None):
+        half = implementation in ("cutlass", "cuda") or (spec.scheme and implementation == "hpu")
+        dtype = dtype or (torch.bfloat16 if half else torch.float32)
+        kernels = Kernels(platform, dtype, f"moe={implementation.replace('tiled', 'static')}")
+        if (implementation, platform.name, dtype) == ("triton", "cpu", torch.bfloat16):
+            pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
+        try:
+            return choose_experts(spec, kernels)
+        except InputError as refusal:
+            if implementation in ("static", "tiled", "ragged"):
+                raise
+            pytest.skip(str(refusal))
+
+    return build
+
+
+def random_weights(spec, dtype):
+    """Projections as stored, and their exact values."""
+    generator, stored, exact = torch.Generator().manual_seed(0), [], []
+    for shape in spec.weight_shapes:
+        # Sizes that vary by row and column make a misplaced scale matter.
+        sizes = torch.linspace(0.5, 2, shape[1])[:, None] * torch.linspace(2, 0.5, shape[2])
+        weight = (torch.randn(shape, generator=generator) * sizes * shape[2] ** -0.5).to(dtype)
+        if spec.scheme is None:
+            stored.append(Projection(weight))
+            exact.append(weight.double())
+            continue
+        narrow, scale = fp8.quantize_weight(weight, spec.scheme)
+        stored.append(Projection(narrow, scale, torch.tensor(0.25) if spec.scheme.activations == "static" else None))
+        if spec.scheme.weights == "block":
+            scale = torch.kron(scale, torch.ones(1, 128, 128))
+        exact.append(narrow.double() * scale.double())
+        assert (exact[-1] - weight).norm() < 0.04 * weight.double().norm()
+    return stored, exact
+
+
+def random_inputs(spec, tokens, dtype, seed, among=None):
+    generator = torch.Generator().manual_seed(seed)
+    weights, ids = torch.rand(tokens, among or spec.num_experts, generator=generator).topk(spec.top_k)
+    return torch.randn(tokens, spec.hidden_size, generator=generator).to(dtype), weights, ids.int()
+
+
+def loop(spec, up, down, x, weights, ids):
+    out = torch.zeros(x.shape, dtype=torch.float64)
+    for token, (own_weights, own_ids) in enumerate(zip(weights.tolist(), ids.tolist(), strict=True)):
+        for weight, expert in zip(own_weights, own_ids, strict=True):
+            local = spec.expert_map[expert] if spec.expert_map else expert
+            if local >= 0:
+                z = up[local] @ (x[token].double() * (weight if spec.weights_on_input else 1))
+                gate, linear = z[: spec.inner_size], z[spec.inner_size :]
+                if spec.activation == "relu2":
+                    inner = gate.clamp(min=0) ** 2
+                elif spec.activation == "silu":
+                    inner = gate / (1 + (-gate).exp()) * linear
+                else:
+                    inner = gate / 2 * (1 + ((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).tanh()) * linear
+                out[token] += down[local] @ inner * (1 if spec.weights_on_input else weight)
+    return out
+
+
+def run(experts, stored, *batches):
+    """Capture on the first batch, then replay each."""
+    platform, first = experts.kernels.platform, batches[0]
+    weights = ExpertWeights.place(experts.spec, platform, *stored)
+    buffers, out = [x.clone().to(platform.device) for x in first], platform.zeros(first[0].shape, experts.dtype)
+    region = platform.compile(lambda out, x, w, ids, *scale: out.copy_(experts(x, weights, Routing(w, ids), *scale)))
+    replay = platform.capture(lambda: region(out, *buffers))
+    results = []
+    for batch in batches:
+        for buffer, values in zip(buffers, batch, strict=True):
+            buffer.copy_(values)
+        replay()
+        results.append(out.cpu().double())
+    return results
+
+
+def assert_near(actual, expected, experts):
+    # Each of fp8's two roundings of activations errs by about 3%, and the gate doubles the first.
+    tolerance = 0.08 if experts.spec.scheme else max(2 * torch.finfo(experts.dtype).eps, 1e-5)
+    assert ((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+def check(experts, tokens):
+    spec = experts.spec
+    stored, exact = random_weights(spec, experts.dtype)
+    # Spread out, then all tokens on the same experts, which leaves the others empty.
+    batches = [random_inputs(spec, tokens, experts.dtype, seed, among) for seed, among in enumerate((None, spec.top_k))]
+    for actual, batch in zip(run(experts, stored, *batches), batches, strict=True):
+        assert_near(actual, loop(spec, *exact, *batch), experts)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 37])
+def test_odd_sizes_empty_experts_and_crowded_ones(build, tokens):
+    check(build(SPEC), tokens)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"activation": "gelu"},
+        {"activation": "relu2"},
+        {"top_k": 1},
+        {"weights_on_input": True},
+        {"chunk_tokens": 4},
+        {"hidden_size": 33, "inner_size": 21},
+        {"expert_map": (2, -1, 0, -1, -1, 1, -1)},
+    ],
+    ids=str,
+)
+def test_options(build, changes):
+    check(build(replace(SPEC, **changes)), 9)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [3, 30, 70, 600])
+def test_half_precision_at_each_tile_size(build, platform, implementation, dtype, tokens):
+    if tokens > 3 and (implementation, platform.name) == ("triton", "cpu"):
+        pytest.skip("the interpreter has one tile size")
+    check(build(WIDE, dtype), tokens)
+
+
+@pytest.mark.parametrize("weights", ["tensor", "channel", "block"])
+@pytest.mark.parametrize("activations", ["dynamic", "static"])
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_fp8(build, weights, activations, tokens):
+    check(build(replace(WIDE, scheme=Fp8Scheme(weights, activations))), tokens)
+
+
+@pytest.mark.parametrize("weights", ["channel", "block"])
+def test_input_that_is_quantised_already(build, platform, weights):
+    experts = build(replace(WIDE, scheme=Fp8Scheme(weights), quantized_input=True))
+    stored, exact = random_weights(experts.spec, experts.dtype)
+    x, *routing = random_inputs(WIDE, 5, experts.dtype, 0)
+    narrow, scale = fp8.quantize_activations(
+        x, experts.spec.scheme.activation_group(256), None, platform.traits.fp8_limit
+    )
+    assert_near(run(experts, stored, (narrow, *routing, scale))[0], loop(WIDE, *exact, x, *routing), experts)
+
+
+def test_two_shards_add_up_to_the_whole_layer(build):
+    whole = replace(SPEC, num_experts=4, top_k=2)
+    shards = [build(replace(whole, expert_map=each)) for each in ((0, 1, -1, -1), (-1, -1, 0, 1))]
+    stored, exact = random_weights(whole, shards[0].dtype)
+    batch = (
+        *random_inputs(whole, 3, shards[0].dtype, 0)[:2],
+        torch.tensor([[0, 1], [1, 2], [2, 3]], dtype=torch.int32),
+    )
+    low, high = (
+        run(shard, [Projection(each.weight[first : first + 2].clone()) for each in stored], batch)[0]
+        for shard, first in zip(shards, (0, 2), strict=True)
+    )
+    assert not high[0].any() and not low[2].any()
+    assert_near(low + high, loop(whole, *exact, *batch), shards[0])
+
+
+@pytest.mark.parametrize("scheme", [None, Fp8Scheme("tensor")], ids=str)
+def test_filler_content_is_irrelevant(build, platform, scheme):
+    experts = build(replace(SPEC, scheme=scheme))
+    x, *routing = random_inputs(SPEC, 8, experts.dtype, 0)
+    # Gaudi2's fp8 has no code for NaN that is known to be safe.
+    fillers = (0, 1e15) if scheme and platform.traits.fp8_limit < fp8.FP8_MAX else (0, 1e30, torch.nan)
+    batches = [(torch.cat((x[:3], torch.full_like(x[3:], filler))), *routing) for filler in fillers]
+    first, *others = run(experts, random_weights(experts.spec, experts.dtype)[0], *batches)
+    assert first[:3].isfinite().all() and all(torch.equal(first[:3], other[:3]) for other in others)
+
+
+@pytest.mark.parametrize("tokens", [7, 8, 9, 18])
+def test_kernel_and_workspace_are_one_decision(build, tokens):
+    spec, ran = replace(SPEC, chunk_tokens=16), []
+    inner = build(spec)
+
+    class Half(Experts):
+        sums = inner.sums
+
+        def workspace_shapes(self, tokens):
+            return {**inner.workspace_shapes(tokens), self.name: ((tokens,), torch.int32)}
+
+        def apply(self, x, weights, routing, workspace, x_scale=None):
+            assert workspace[self.name].shape[0] == x.shape[0]
+            for tensor in workspace.values():
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+            ran.append((self.name, x.shape[0]))
+            return inner.apply(x, weights, routing, workspace, x_scale)
+
+    class SwitchAtEight(FallbackExperts):
+        def preference(self, tokens):
+            return (self.primary if tokens > 8 else self.fallback), ""
+
+    check(
+        SwitchAtEight(*(type(name, (Half,), {"name": name})(spec, inner.kernels) for name in ("large", "small"))),
+        tokens,
+    )
+    assert (
+        set(ran) == {7: {("small", 7)}, 8: {("small", 8)}, 9: {("large", 9)}, 18: {("large", 16), ("small", 2)}}[tokens]
+    )
+
+
+def test_offsets_are_64_bit(build, platform, implementation):
+    if implementation not in ("triton", "cutlass") or platform.name != "cuda":
+        pytest.skip("for kernels that compute offsets, on a device with 7 GB to spare")
+    small = ExpertsSpec(num_experts=1, top_k=1, hidden_size=2048, inner_size=2048)
+    experts = build(replace(small, num_experts=258), torch.bfloat16)
+    stored, exact = random_weights(small, torch.bfloat16)
+    stacked = [Projection(platform.zeros(shape, torch.bfloat16)) for shape in experts.spec.weight_shapes]
+    for whole, last in zip(stacked, stored, strict=True):
+        whole.weight[-1:] = last.weight.to(platform.device)
+    x, weights, ids = random_inputs(small, 3, torch.bfloat16, 0)
+    assert_near(run(experts, stacked, (x, weights, ids + 257))[0], loop(small, *exact, x, weights, ids), experts)
+
+
+def test_the_static_form_follows_the_routed_tokens_where_that_is_cheaper(platform):
+    spec = ExpertsSpec(num_experts=128, top_k=8, hidden_size=2048, inner_size=768)
+    experts = StaticExperts(spec, Kernels(platform, torch.bfloat16))
+    assert ["tiles" in experts.select(tokens)[1] for tokens in (1, 16, 4096)] == [True, False, True]
