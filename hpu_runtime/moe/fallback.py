@@ -12,8 +12,6 @@ from hpu_runtime.moe.spec import ExpertsSpec, ExpertWeights
 from hpu_runtime.platforms.kernels import Kernels
 
 _SM100_TRITON_TOKENS = 8
-# On an H100, CUTLASS measured quicker in bf16 at this many rows an expert, slower at 256, and never in fp8.
-_HOPPER_CUTLASS_ROWS = 1024
 
 
 class FallbackExperts(Experts):
@@ -68,13 +66,8 @@ class TritonOrCutlassExperts(FallbackExperts):
         super().__init__(CutlassExperts(spec, kernels), TritonExperts(spec, kernels))
 
     def preference(self, tokens: int) -> tuple[Experts, str]:
-        quantized = self.spec.scheme is not None
-        if torch.cuda.get_device_capability(self.kernels.platform.device)[0] == 10:
-            if quantized and tokens > _SM100_TRITON_TOKENS:
-                return self.primary, f"vLLM's rule for SM100: fp8 with more than {_SM100_TRITON_TOKENS} tokens"
-            return self.fallback, f"vLLM's rule for SM100: not fp8, or at most {_SM100_TRITON_TOKENS} tokens"
-        if quantized:
-            return self.fallback, "measured quicker in fp8 at every size"
-        if tokens * self.spec.top_k >= _HOPPER_CUTLASS_ROWS * self.spec.num_experts:
-            return self.primary, f"measured quicker from {_HOPPER_CUTLASS_ROWS} rows an expert"
-        return self.fallback, f"measured quicker under {_HOPPER_CUTLASS_ROWS} rows an expert"
+        if torch.cuda.get_device_capability(self.kernels.platform.device)[0] != 10:
+            return self.fallback, "on an H100 it measured quicker at every size up to a whole chunk"
+        if self.spec.scheme and tokens > _SM100_TRITON_TOKENS:
+            return self.primary, f"vLLM's rule for SM100: fp8 with more than {_SM100_TRITON_TOKENS} tokens"
+        return self.fallback, f"vLLM's rule for SM100: not fp8, or at most {_SM100_TRITON_TOKENS} tokens"

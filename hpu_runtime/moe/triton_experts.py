@@ -120,15 +120,15 @@ class TritonExperts(SortingExperts):
         tiles = triton_tiles.matmul_tiles(pairs / spec.num_experts, x, self._scales == "block")
         parts, depth = 1 + (first and spec.gated), tiles.depth_bytes // x.element_size()
         row_tiles = min(pairs, (pairs + spec.local_experts * (tiles.rows - 1)) // tiles.rows)
-        rows: Tensor | TensorDescriptor = x
+        x_tiles = None
         weight: Tensor | TensorDescriptor = projection.weight
         if tiles.bulk_copies:
             stacked = projection.weight.view(-1, outputs, x.shape[1])
             weight = TensorDescriptor.from_tensor(stacked, [parts, tiles.width // parts, depth])
-            rows = x if first else TensorDescriptor.from_tensor(x, [tiles.rows, depth])
+            x_tiles = None if first else TensorDescriptor.from_tensor(x, [tiles.rows, depth])
         matmul_kernel[(row_tiles * triton.cdiv(outputs, tiles.width // parts),)](
-            rows, x_scales, weight, projection.scale, out, ends, tokens, row_tiles, spec.local_experts, outputs,
+            x, x_tiles, x_scales, weight, projection.scale, out, ends, tokens, row_tiles, spec.local_experts, outputs,
             x.shape[1], parts, spec.activation if first else None, self._scales,
-            0 if x_scales is None else x_scales.shape[1], tiles.rows, tiles.width, depth, tiles.bulk_copies,
-            num_warps=tiles.warps, num_stages=tiles.stages,
+            0 if x_scales is None else x_scales.shape[1], tiles.rows, tiles.tail_rows, tiles.width, depth,
+            tiles.bulk_copies, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip

@@ -66,16 +66,15 @@ def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def matmul_kernel(
+def _multiply_tile(
     x: tl.tensor,
+    x_tiles: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
     out: tl.tensor,
-    ends: tl.tensor,
     tokens: tl.tensor,
-    row_tiles: int,
-    EXPERTS: tl.constexpr,
+    place: tl.tuple,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -87,20 +86,9 @@ def matmul_kernel(
     DEPTH: tl.constexpr,
     BULK: tl.constexpr,
 ) -> None:
-    """Each row of `x`, or the row that `tokens` names, times its expert's weight; then the activation.
-
-    With two PARTS, a tile of weights is gate rows above up rows, so that one product serves both. With BULK,
-    `weight` is a descriptor for Hopper's tile copies, and so is `x` if it needs no gathering.
-    """
     COLUMNS: tl.constexpr = WIDTH // PARTS
-    COLUMN_TILES: tl.constexpr = triton.cdiv(OUTPUTS, COLUMNS)
-    first_tile = tl.program_id(0) // (_TILES_TOGETHER * COLUMN_TILES) * _TILES_TOGETHER
-    within = tl.program_id(0) % (_TILES_TOGETHER * COLUMN_TILES)
-    together = tl.minimum(row_tiles - first_tile, _TILES_TOGETHER)
-    expert, start, stop = _find_tile(ends, first_tile + within % together, EXPERTS, ROWS)
-    if expert >= EXPERTS:
-        return
-    rows, first_column = start + tl.arange(0, ROWS), within // together * COLUMNS
+    expert, start, stop, first_column = place
+    rows = start + tl.arange(0, ROWS)
     # Rows and columns past the end repeat the last one, which spares the loop its masks.
     sources = tl.minimum(rows, stop - 1)
     if tokens is not None:
@@ -111,8 +99,8 @@ def matmul_kernel(
     total = tl.zeros([ROWS, WIDTH], tl.float32)
     for depth in range(0, INPUTS, DEPTH):
         inside = depths < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - depth)
-        if BULK and tokens is None:
-            values = x.load([start, depth])
+        if x_tiles is not None:
+            values = x_tiles.load([start, depth])
         else:
             values = tl.load(x + sources.to(tl.int64)[:, None] * INPUTS + depths[None, :] + depth, inside[None, :], 0.0)
         if BULK:
@@ -140,6 +128,57 @@ def matmul_kernel(
     columns = first_column + tl.arange(0, COLUMNS)
     written = (rows < stop)[:, None] & (columns < OUTPUTS)[None, :]
     tl.store(out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :], result, written)
+
+
+@triton.jit
+def matmul_kernel(
+    x: tl.tensor,
+    x_tiles: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    out: tl.tensor,
+    ends: tl.tensor,
+    tokens: tl.tensor,
+    row_tiles: int,
+    EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SCALES: tl.constexpr,
+    X_GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    TAIL_ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BULK: tl.constexpr,
+) -> None:
+    """Each row of `x`, or the row that `tokens` names, times its expert's weight; then the activation.
+
+    With two PARTS, a tile of weights is gate rows above up rows, so that one product serves both. With BULK,
+    `weight` is a descriptor for Hopper's tile copies, and `x_tiles` one of `x` if that needs no gathering.
+    """
+    COLUMNS: tl.constexpr = WIDTH // PARTS
+    COLUMN_TILES: tl.constexpr = triton.cdiv(OUTPUTS, COLUMNS)
+    first_tile = tl.program_id(0) // (_TILES_TOGETHER * COLUMN_TILES) * _TILES_TOGETHER
+    within = tl.program_id(0) % (_TILES_TOGETHER * COLUMN_TILES)
+    together = tl.minimum(row_tiles - first_tile, _TILES_TOGETHER)
+    expert, start, stop = _find_tile(ends, first_tile + within % together, EXPERTS, ROWS)
+    if expert >= EXPERTS:
+        return
+    place = expert, start, stop, within // together * COLUMNS
+    # An expert's last few rows would otherwise cost as much as a whole tile.
+    if TAIL_ROWS > 0 and stop - start <= TAIL_ROWS:
+        _multiply_tile(
+            x, None, x_scales, weight, weight_scales, out, tokens, place,
+            OUTPUTS, INPUTS, PARTS, ACTIVATION, SCALES, X_GROUPS, TAIL_ROWS, WIDTH, DEPTH, BULK,
+        )  # fmt: skip
+    else:
+        _multiply_tile(
+            x, x_tiles, x_scales, weight, weight_scales, out, tokens, place,
+            OUTPUTS, INPUTS, PARTS, ACTIVATION, SCALES, X_GROUPS, ROWS, WIDTH, DEPTH, BULK,
+        )  # fmt: skip
 
 
 @triton.jit

@@ -13,6 +13,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     bulk_copies: bool = False
+    tail_rows: int = 0  # a smaller tile for an expert's last rows
 
 
 _PORTABLE = Tiles(16, 64, 128, 4, 2)
@@ -21,7 +22,7 @@ _HOPPER = (
     (8, Tiles(16, 128, 256, 4, 3)),
     (16, Tiles(32, 128, 256, 4, 3)),
     (48, Tiles(64, 128, 128, 4, 4)),
-    (float("inf"), Tiles(128, 256, 128, 8, 4, bulk_copies=True)),
+    (float("inf"), Tiles(128, 256, 128, 8, 4, bulk_copies=True, tail_rows=64)),
 )
 
 

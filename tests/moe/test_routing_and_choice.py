@@ -118,7 +118,6 @@ def test_a_pair_serves_whatever_either_half_can(cpu_kernels):
         (10, Fp8Scheme("block"), 9, "triton"),
         (10, None, 4096, "triton"),
         (9, None, 9, "triton"),
-        (9, None, 2048, "cutlass"),
         (9, Fp8Scheme("channel"), 4096, "triton"),
         (8, None, 4096, "triton"),
     ],

@@ -48,7 +48,7 @@ if __name__ == "__main__":
     triton_layers.gated_silu(x)
     truncate(scores, scores, scores, scores)
     triton_experts.triton_tiles.matmul_tiles = lambda *case: triton_experts.triton_tiles.Tiles(
-        128, 128, 128, 8, 4, not case[-1]
+        128, 128, 128, 8, 4, not case[-1], 64 * case[-1] or 32
     )
     for scheme, tokens in ((None, 1), (Fp8Scheme("channel"), 1), (Fp8Scheme("channel"), 4), (Fp8Scheme("block"), 4)):
         spec = ExpertsSpec(num_experts=8, top_k=2, hidden_size=4096, inner_size=128, scheme=scheme)
