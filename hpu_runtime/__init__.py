@@ -6,13 +6,23 @@ from typing import TYPE_CHECKING, Any
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.outputs import CompletionOutput, Logprob, RequestOutput, Stats
 from hpu_runtime.core.sampling_params import SamplingParams
+from hpu_runtime.core.version import __version__
 
 if TYPE_CHECKING:
     from hpu_runtime.engine.llm import LLM
     from hpu_runtime.engine.warmup import warmup
 
-__version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "InputError", "Logprob", "RequestOutput", "SamplingParams", "Stats", "warmup"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "InputError",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+    "__version__",
+    "warmup",
+]
 # These need torch, which takes seconds to import and which --help and bucket planning do without.
 _NEED_TORCH = {"LLM": "hpu_runtime.engine.llm", "warmup": "hpu_runtime.engine.warmup"}
 

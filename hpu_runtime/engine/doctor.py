@@ -8,10 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import hpu_runtime
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.settings import Settings
+from hpu_runtime.core.version import __version__
 from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.models.families import read_model_config
 from hpu_runtime.platforms import hpu_environment, open_platform
@@ -68,7 +68,7 @@ class _Findings(logging.Handler):
 
 def diagnose(model: str | Path | None, given: Mapping[str, Any]) -> Diagnosis:
     """Goes through start-up as far as the choice of kernels. It loads no weights."""
-    versions = {"hpu-runtime": hpu_runtime.__version__, "python": host.python_version(), "system": host.platform()}
+    versions = {"hpu-runtime": __version__, "python": host.python_version(), "system": host.platform()}
     diagnosis = Diagnosis(
         versions={**versions, **{name: _version(name) for name in _PACKAGES}},
         devices={name: platform.is_present() for name, platform in PLATFORMS.items()},

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-import hpu_runtime
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.progress import tracked
 from hpu_runtime.core.settings import Settings, plain_keywords
+from hpu_runtime.core.version import __version__
 from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.loading.weights import load_weights, locate_weights
 from hpu_runtime.models.decoder import Decoder
@@ -47,7 +47,7 @@ class Startup:
         platform = open_platform(settings.device, cache_dir, settings.enforce_eager)
         checkpoint = Checkpoint(model, settings.revision)
         config = read_model_config(checkpoint.config)
-        versions = {"torch": str(torch.__version__), "hpu-runtime": hpu_runtime.__version__}
+        versions = {"torch": str(torch.__version__), "hpu-runtime": __version__}
         facts = {"model": config.fingerprint, **platform.identity(), **versions, "ranks": 1}
         startup = cls(settings, platform, checkpoint, config, facts, platform.counters(), "absent", progress)
         if cache_dir is None or (stored := Manifest.read(cache_dir)) is None:
