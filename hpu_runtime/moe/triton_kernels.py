@@ -199,6 +199,6 @@ def sum_kernel(
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         row = tl.load(rows + pair).to(tl.int64)
-        here = (columns < SIZE) & (tl.load(ids + pair) < EXPERTS)
+        here = columns < tl.where(tl.load(ids + pair) < EXPERTS, SIZE, 0)
         total += tl.load(outputs + row * SIZE + columns, here, 0.0).to(tl.float32) * tl.load(weights + pair)
     tl.store(out + token * SIZE + columns, total, columns < SIZE)
