@@ -98,9 +98,10 @@ def measure(timers: dict[str, Timer], rounds: int) -> dict[str, list[float]]:
 def floors(ceilings: Ceilings) -> list[float]:
     config = read_model_config(JsonFile("config.json", LLAMA_8B))
     weights, head = config.layer_parameters, config.vocab_size * config.hidden_size
-    layers = len(config.windows)
+    layers = len(config.blocks)
+    head_dim = config.hidden_size // LLAMA_8B["num_attention_heads"]
     token_bytes, pair_flops = (
-        4 * layers * heads * config.head_dim for heads in (config.num_kv_heads, config.num_heads)
+        4 * layers * LLAMA_8B[heads] * head_dim for heads in ("num_key_value_heads", "num_attention_heads")
     )
     contexts = [(batch, batch * (length + (SHORT + LONG) / 2)) for batch, length in DECODES]
     return [

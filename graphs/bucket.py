@@ -36,6 +36,11 @@ class Bucket:
         """How many prompt chunks can be packed into a pass."""
         return min(self.prompt_tokens, max(_FEWEST_PROMPTS, self.prompt_tokens // _TOKENS_PER_PROMPT))
 
+    def scan_chunks(self, size: int) -> int:
+        """How many scan chunks of `size` a pass holds: a quarter more than its tokens fill, for prompts' ends."""
+        whole = -(-self.prompt_tokens // size)
+        return min(self.prompt_tokens, whole + max(_FEWEST_PROMPTS, whole // 4))
+
     def __str__(self) -> str:
         halves = (("prompt", self.prompt_tokens, self.context_blocks), ("decode", self.decode_rows, self.decode_blocks))
         return " + ".join(f"{name} {size}" + (f"x{blocks}" if blocks else "") for name, size, blocks in halves if size)
@@ -51,6 +56,9 @@ class Limits:
     block_size: int
     # The most blocks that attention lists for a request: a window's worth, or 0 if no shape depends on them.
     block_span: int | None = None
+    # Recurrent layers cut prompts at the multiples of this, and a pass holds only so many of those scan chunks.
+    scan_chunk: int = 0
+    max_prompts: int | None = None  # in a pass, where that is fewer than its bucket allows
 
     def listed_blocks(self, tokens: ArrayLike) -> Ints:
         """The blocks of a bucket that a request with so many `tokens` in the cache takes up."""

@@ -22,10 +22,23 @@ class Pass:
     rows: slice
 
 
+def scan_edges(lengths: Ints, cached: Ints, size: int, cuts: Ints) -> Ints:
+    """Where scan chunks begin and end, among prompt chunks laid end to end.
+
+    They end with each prompt chunk, at each of its positions that is a multiple of `size`, and at `cuts`.
+    """
+    ends = lengths.cumsum()
+    firsts = ends - lengths + -cached % size
+    counts = -((firsts - ends) // size)
+    multiples = (firsts - (counts.cumsum() - counts) * size).repeat(counts) + np.arange(counts.sum()) * size
+    return np.unique(np.concatenate(([0], ends, multiples, cuts)))
+
+
 class _Line:
     """One phase's chunks laid end to end, so that a pass is an interval of tokens."""
 
-    def __init__(self, lengths: Ints, cached: Ints, limits: Limits) -> None:
+    def __init__(self, lengths: Ints, cached: Ints, limits: Limits, scan: Ints | None = None) -> None:
+        self._scan_edges = scan
         self.edges = np.concatenate(([0], np.cumsum(lengths)))
         self.size = int(self.edges[-1])
         self.blocks = limits.listed_blocks(cached)
@@ -34,8 +47,11 @@ class _Line:
         self._limits = limits
 
     def reach(self, start: int, capacities: Ints) -> Ints:
-        """Where a pass from `start` ends in each bucket, given their capacities in tokens, chunks and blocks."""
-        tokens, chunks, blocks = capacities
+        """Where a pass from `start` ends in each bucket, given its room for tokens, chunks, blocks and scan chunks."""
+        tokens, chunks, blocks, scans = capacities
+        if (edges := self._scan_edges) is not None:
+            last = np.minimum(edges.searchsorted(start, "right") - 1 + scans, len(edges) - 1)
+            tokens = np.minimum(tokens, edges[last] - start)
         first = self._chunk_at(start)
         # What an earlier pass took from the first chunk is cached context by now.
         first_blocks = self._limits.listed_blocks(self._cached[first] + start - self.edges[first])
@@ -49,6 +65,16 @@ class _Line:
 
     def _chunk_at(self, position: int) -> int:
         return int(self.edges.searchsorted(position, "right")) - 1
+
+
+def _prompt_room(bucket: Bucket, limits: Limits) -> tuple[int, int, int, int]:
+    prompts = min(bucket.prompts, limits.max_prompts or bucket.prompts)
+    return (
+        bucket.prompt_tokens,
+        prompts,
+        bucket.context_blocks,
+        limits.scan_chunk and bucket.scan_chunks(limits.scan_chunk),
+    )
 
 
 class Coverer:
@@ -65,11 +91,16 @@ class Coverer:
         self._cost = cost
         self._seconds = np.array([cost.bucket(bucket) for bucket in plan.buckets])
         self._cheapest_first = sorted((cost.bucket(bucket), bucket) for bucket in plan.buckets if bucket.decode_rows)
-        self._prompt_room = np.array([(b.prompt_tokens, b.prompts, b.context_blocks) for b in plan.buckets]).T
-        self._decode_room = np.array([(b.decode_rows, b.decode_rows, b.decode_blocks) for b in plan.buckets]).T
+        self._prompt_room = np.array([_prompt_room(bucket, limits) for bucket in plan.buckets]).T
+        self._decode_room = np.array([(b.decode_rows, b.decode_rows, b.decode_blocks, 0) for b in plan.buckets]).T
 
-    def cover(self, chunk_lengths: Ints, chunk_contexts: Ints, decode_lengths: Ints) -> list[Pass]:
-        """`chunk_contexts` counts the tokens before each chunk; `decode_lengths` includes each row's new token."""
+    def cover(
+        self, chunk_lengths: Ints, chunk_contexts: Ints, decode_lengths: Ints, snapshots: Ints = _NOTHING
+    ) -> list[Pass]:
+        """`chunk_contexts` counts the tokens before each chunk; `decode_lengths` includes each row's new token.
+
+        `snapshots` are places where a scan chunk must end, counted along the chunks laid end to end.
+        """
         if len(decode_lengths) and not len(chunk_lengths) and (bucket := self._obvious_bucket(decode_lengths)):
             return [Pass(bucket, _NOTHING, _NOTHING, _NOTHING, slice(0, len(decode_lengths)))]
         passes = []
@@ -83,7 +114,9 @@ class Coverer:
                 last, start, end = route[-1]
                 rebates[line.reach(start, self._decode_room) == end] = self._seconds[last]
         if len(chunk_lengths):
-            line = _Line(chunk_lengths, chunk_contexts, self._limits)
+            size = self._limits.scan_chunk
+            scan = scan_edges(chunk_lengths, chunk_contexts, size, snapshots) if size else None
+            line = _Line(chunk_lengths, chunk_contexts, self._limits, scan)
             worth = self._cost.prompt(chunk_lengths, line.blocks)
             for index, start, end in self._route(line, self._prompt_room, worth, rebates):
                 rows = passes.pop().rows if start == 0 and rebates[index] else slice(0, 0)

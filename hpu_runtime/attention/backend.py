@@ -81,11 +81,6 @@ class AttentionBuilder(MetadataBuilder, Generic[Metadata]):
         decode = self.decode_metadata(half("decode.", slice(split, None))) if bucket.decode_rows else None
         return PassAttention(slots, split, prefill, decode)
 
-    def first_visible(self, positions: Ints) -> Ints:
-        """The oldest position that a query at each of `positions` attends to."""
-        window = self.spec.window
-        return np.zeros_like(positions) if window is None else np.maximum(positions - window + 1, 0)
-
     @abstractmethod
     def prefill_arrays(self, prompts: Requests, bucket: Bucket) -> dict[str, Ints]: ...
 
@@ -117,7 +112,7 @@ class UnpaddedBlocksBuilder(AttentionBuilder[Metadata]):
     def list_blocks(self, requests: Requests) -> tuple[Ints, Ints, Ints]:
         """The block list, where each request's blocks begin in it, and the position at which they begin."""
         size = self.spec.block_size
-        first = self.first_visible(requests.starts) // size
+        first = self.spec.first_visible(requests.starts) // size
         counts = (requests.starts + requests.counts + size - 1) // size - first
         block_list = requests.block_table[requests.rows.repeat(counts), ramps(first, counts)]
         return block_list, counts.cumsum() - counts, first * size

@@ -53,7 +53,7 @@ class CpuAttentionBuilder(UnpaddedBlocksBuilder[CpuAttentionMetadata]):
         shifts = offsets * self.spec.block_size - origins
         return {
             "counts": padded(requests.counts, capacity),
-            "starts": padded(self.first_visible(requests.starts) + shifts, capacity),
+            "starts": padded(self.spec.first_visible(requests.starts) + shifts, capacity),
             "stops": padded(requests.starts + requests.counts + shifts, capacity),
             "block_list": block_list,
         }

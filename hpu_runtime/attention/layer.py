@@ -38,35 +38,25 @@ ATTENTION: Operation[type[AttentionBackend]] = Operation(
 
 
 class Attention(CachingLayer):
-    """Causal attention over the paged cache. A `window` of W sees the token itself and the W - 1 before it."""
+    """Attention over the paged cache, in the form that `spec` describes."""
 
+    spec: AttentionSpec
     key_cache: Tensor
     value_cache: Tensor
 
-    def __init__(
-        self,
-        context: BuildContext,
-        num_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
-        scale: float | None = None,
-        window: int | None = None,
-    ) -> None:
+    def __init__(self, context: BuildContext, spec: AttentionSpec, scale: float | None = None) -> None:
         super().__init__()
-        if window is not None and window >= context.max_model_len:
-            window = None
         self._context = context
-        self._spec = AttentionSpec(num_heads, num_kv_heads, head_dim, context.block_size, window)
-        self._backend = context.kernels.choose(ATTENTION, self._spec)
-        self._impl = self._backend.get_impl_cls()(self._spec, scale or head_dim**-0.5, context.kernels)
-        self.group = self._spec.group
-        self.block_bytes = 2 * context.block_size * num_kv_heads * head_dim * context.dtype.itemsize
+        self.spec = spec
+        self._group = spec.group
+        self._backend = context.kernels.choose(ATTENTION, spec)
+        self._impl = self._backend.get_impl_cls()(spec, scale or spec.head_dim**-0.5, context.kernels)
 
     def builder(self) -> MetadataBuilder:
-        return self._backend.get_builder_cls()(self._spec, self._context.dtype, self._context.kernels.platform)
+        return self._backend.get_builder_cls()(self.spec, self._context.dtype, self._context.kernels.platform)
 
-    def allocate(self, num_blocks: int) -> None:
-        shape = (num_blocks * self._spec.block_size, self._spec.num_kv_heads, self._spec.head_dim)
+    def allocate(self, size: int) -> None:
+        shape = (size * self.spec.block_size, self.spec.num_kv_heads, self.spec.head_dim)
         # Two allocations: Gaudi's compiler loses in-place writes to views of a shared one.
         self.key_cache = self._context.kernels.platform.zeros(shape, self._context.dtype)
         self.value_cache = self._context.kernels.platform.zeros(shape, self._context.dtype)
@@ -76,7 +66,7 @@ class Attention(CachingLayer):
         return self.key_cache, self.value_cache
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, metadata: Mapping[str, Any]) -> Tensor:
-        pass_ = metadata[self.group]
+        pass_ = metadata[self._group]
         # All writes come first: a prompt may read what its neighbour in the pass writes.
         key, value = self._impl.write(key, value, self.caches, pass_.slot_mapping)
         return self._impl.attend(query, key, value, self.caches, pass_)

@@ -50,7 +50,7 @@ class HPUAttentionBuilder(AttentionBuilder[HPUAttentionMetadataV1]):
         size = self.spec.block_size
         if self.block_span is not None:
             capacity = min(capacity, sequences * self.block_span)
-        first = self.first_visible(requests.starts) // size
+        first = self.spec.first_visible(requests.starts) // size
         counts = (cached + size - 1) // size - first
         ends = counts.cumsum()
         listed = int(ends[-1]) if len(ends) else 0

@@ -68,7 +68,7 @@ class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
     def decode_arrays(self, rows: Requests, bucket: Bucket) -> dict[str, Ints]:
         """Cut the rows into pieces of about equal length, so that one long row keeps the whole device busy."""
         block_list, offsets, origins = self.list_blocks(rows)
-        starts = padded(self.first_visible(rows.starts) - origins, bucket.decode_rows)
+        starts = padded(self.spec.first_visible(rows.starts) - origins, bucket.decode_rows)
         stops = padded(rows.starts + 1 - origins, bucket.decode_rows)
         first_tiles = starts // self._tile_keys
         tiles = -(-stops // self._tile_keys) - first_tiles

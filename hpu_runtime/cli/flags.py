@@ -35,6 +35,8 @@ ENGINE_FLAGS = {
     "block_size": Flag(int, "Tokens in a cache block, 16 to 256."),
     "gpu_memory_utilization": Flag(float, "The share of device memory to use."),
     "num_gpu_blocks_override": Flag(int, "The cache's size in blocks."),
+    "num_state_slots_override": Flag(int, "Mamba states to keep, for running requests and snapshots together."),
+    "mamba_ssm_cache_dtype": Flag(str, "auto, which is float32; or bfloat16 or float16."),
     "enable_prefix_caching": Flag(bool, "Reuse the cached blocks of earlier prompts."),
     "async_scheduling": Flag(bool, "Prepare a step while the device runs the last one."),
     "enforce_eager": Flag(bool, "Pad to buckets, but capture no graphs."),

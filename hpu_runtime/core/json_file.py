@@ -59,6 +59,27 @@ class JsonFile:
         value = self._get(key, [])
         return value if isinstance(value, list) else [value]
 
+    def one_a_layer(self, key: str, choices: Collection[str], layers: int) -> list[str]:
+        entries = self.items(key)
+        if len(entries) != layers:
+            raise InputError(f"{key} in {self.name} has {len(entries)} entries; it needs one a layer ({layers})")
+        for entry in entries:
+            require_choice(f"an entry of {key} in {self.name}", entry, choices)
+        return entries
+
+    def refuse(self, *keys: str) -> None:
+        """These options change the model's results, and are not implemented."""
+        for key in keys:
+            if self.values.get(key):
+                raise InputError(f"{key} is set in {self.name}, which is not supported; use a checkpoint without it")
+
+    def spelling(self, *keys: str) -> str:
+        """The first of the keys that is there, or else the first."""
+        return next(filter(self.has, keys), keys[0])
+
+    def with_defaults(self, **defaults: Any) -> "JsonFile":
+        return JsonFile(self.name, {**defaults, **self.values})
+
     def section(self, key: str) -> "JsonFile":
         value = self._get(key, {})
         if not isinstance(value, dict):

@@ -50,6 +50,7 @@ class Stats:
     kernels: dict[str, str]
     max_model_len: int
     num_blocks: int
+    num_state_slots: int  # of Mamba layers, for running requests and snapshots together
     graphs: int  # the bodies, which max_graphs bounds
     small_graphs: int  # heads, samplers and the like
     graphs_built_after_warmup: int
@@ -59,6 +60,7 @@ class Stats:
     computed_tokens: int
     padding_tokens: int
     cached_tokens: int
+    prefix_hits: int  # completions that began from cached blocks or a state snapshot
     generated_tokens: int
     preemptions: int
     mean_seconds_to_first_token: float  # from the start of a call, so with the time in the queue

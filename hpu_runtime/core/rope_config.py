@@ -1,7 +1,7 @@
 """Rotary position settings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.json_file import JsonFile
@@ -13,8 +13,10 @@ _TRAINED = "original_max_position_embeddings"
 
 @dataclass(frozen=True, kw_only=True)
 class RopeConfig:
+    size: int  # so many first dimensions of a head are turned
     theta: float
-    max_positions: int
+    max_positions: int = field(compare=False)
+    interleaved: bool = False  # neighbours form the pairs, not the two halves
     kind: str = "default"
     factor: float = 1.0
     trained_positions: int = 0
@@ -26,12 +28,19 @@ class RopeConfig:
     amplitude: float = 1.0
 
     @classmethod
-    def read(cls, file: JsonFile, default_positions: int, default_theta: float) -> "RopeConfig":
+    def read(
+        cls, file: JsonFile, size: int, default_positions: int, default_theta: float, default_share: float | None = None
+    ) -> "RopeConfig":
+        """A family with a `default_share` may turn only that share of a head's `size`."""
         rope = file.section("rope_scaling" if file.values.get("rope_scaling") else "rope_parameters")
         if any(isinstance(value, dict) for value in rope.values.values()):
             raise InputError(f"{rope.name} differs by layer type, which this family does not support; give one setting")
-        if rope.number("partial_rotary_factor", file.number("partial_rotary_factor", 1.0)) != 1:
+        share = rope.number("partial_rotary_factor", file.number("partial_rotary_factor", default_share or 1.0))
+        if share > 1 or (share < 1 and not default_share):
             raise InputError(f"partial_rotary_factor in {file.name} is not supported for this family; it must be 1")
+        size = int(size * share)
+        if size % 2 or not size:
+            raise InputError(f"{file.name} implies that {size} dimensions of a head are rotated; make head_dim even")
         kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
         # A rope_scaling that was added by hand to a newer config leaves the theta in rope_parameters.
         theta = rope.number(
@@ -40,14 +49,15 @@ class RopeConfig:
         positions = file.integer("max_position_embeddings", default_positions, 2, MOST_TOKENS)
         # Dynamic scaling changes nothing up to max_position_embeddings, and would outdate cached keys past it.
         if kind in ("default", "dynamic"):
-            return cls(theta=theta, max_positions=positions)
+            return cls(size=size, theta=theta, max_positions=positions)
         trained = file.integer(_TRAINED, rope.integer(_TRAINED, positions))
         factor = rope.number("factor", positions / trained if kind == "yarn" else None)
         stretched = min(max(positions, int(trained * factor)), MOST_TOKENS)
         if kind == "linear":
-            return cls(theta=theta, max_positions=stretched, kind=kind, factor=factor)
+            return cls(size=size, theta=theta, max_positions=stretched, kind=kind, factor=factor)
         llama3 = kind == "llama3"
         return cls(
+            size=size,
             theta=theta,
             max_positions=positions if llama3 else stretched,
             kind=kind,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphs import Plan
+from hpu_runtime.core.cache_spec import CacheFormat
 from hpu_runtime.core.errors import InputError, require_choice, require_flag, require_int, require_number
 
 BLOCK_SIZES = range(16, 257)
@@ -44,6 +45,9 @@ class Settings:
     block_size: int = 128
     gpu_memory_utilization: float = 0.9
     num_gpu_blocks_override: int | None = None
+    num_state_slots_override: int | None = None
+    kv_cache_dtype: str = "auto"
+    mamba_ssm_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
     async_scheduling: bool | None = None
     enforce_eager: bool = False
@@ -53,7 +57,6 @@ class Settings:
     seed: int = 0
     # vLLM's, so that its scripts run unchanged.
     tensor_parallel_size: int = 1
-    kv_cache_dtype: str = "auto"
     trust_remote_code: bool = False  # no checkpoint's code is run, whatever this says
 
     @classmethod
@@ -70,6 +73,7 @@ class Settings:
         require_int("layers_per_region", self.layers_per_region)
         require_int("tensor_parallel_size", self.tensor_parallel_size, 1, 1)
         require_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto"])
+        require_choice("mamba_ssm_cache_dtype", self.mamba_ssm_cache_dtype, ["auto", *DTYPES])
         require_flag("async_scheduling", False if self.async_scheduling is None else self.async_scheduling)
         require_int("seed", self.seed, 0)
         require_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, exclusive=True)
@@ -81,6 +85,7 @@ class Settings:
             "max_num_seqs": (1, 2**14),
             "max_num_batched_tokens": (1, 2**20),
             "num_gpu_blocks_override": (1, 2**31 // self.block_size - 1),
+            "num_state_slots_override": (1, 2**20),
         }
         for name, (least, most) in ranges.items():
             if getattr(self, name) is not None:
@@ -93,6 +98,10 @@ class Settings:
     @property
     def graph_budget(self) -> int:
         return self.max_graphs or _DEFAULT_MAX_GRAPHS
+
+    def cache_format(self, max_model_len: int) -> CacheFormat:
+        ssm_dtype = DTYPES.get(self.mamba_ssm_cache_dtype, "float32")
+        return CacheFormat(self.block_size, max_model_len, self.kv_cache_dtype != "auto", ssm_dtype)
 
     def open_cache_dir(self) -> Path | None:
         if self.cache_dir is None:

@@ -34,10 +34,19 @@ class StateSlots:
 
     load: Ints
     store: Ints
+    # By row and position: a slot that also receives the state of the tokens before that position.
+    # The position lies strictly within the request's tokens of this step, and no request loads the slot in this step.
+    snapshots: Mapping[tuple[int, int], int] = field(default_factory=dict)
 
-    def of(self, members: Ints, continued: Ints) -> "StateSlots":
-        """Those of some requests. One that an earlier pass of the step has `continued` reads what that left."""
-        return StateSlots(np.where(continued, self.store[members], self.load[members]), self.store[members])
+    def of(self, step: "Step", members: Ints, starts: Ints, counts: Ints) -> "StateSlots":
+        """Those of one pass, whose pieces of the step's requests may continue an earlier pass's."""
+        store = self.store[members]
+        load = np.where(starts > step.starts[members], store, self.load[members])
+        if self.snapshots:
+            for index, (row, start, count) in enumerate(zip(step.rows[members].tolist(), starts, counts, strict=True)):
+                load[index] = self.snapshots.get((row, start), load[index])
+                store[index] = self.snapshots.get((row, start + count), store[index])
+        return StateSlots(load, store, self.snapshots)
 
 
 @dataclass(frozen=True)
@@ -88,3 +97,16 @@ class Batch:
     num_prompts: int
     block_tables: Mapping[str, Ints]  # for each group, [row, index] to block id
     state_slots: Mapping[str, StateSlots] = field(default_factory=dict)
+
+
+def snapshot_places(rows: Ints, starts: Ints, counts: Ints, slots: StateSlots) -> dict[int, int]:
+    """The slots of the snapshots within these pieces, by their places among the pieces laid end to end."""
+    if not slots.snapshots:
+        return {}
+    pieces = dict(zip(rows.tolist(), zip(starts, counts, counts.cumsum() - counts, strict=True), strict=True))
+    places = {}
+    for (row, position), slot in slots.snapshots.items():
+        start, count, first = pieces.get(row, (0, 0, 0))
+        if start < position < start + count:
+            places[int(first + position - start)] = slot
+    return places

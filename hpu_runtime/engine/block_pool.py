@@ -1,4 +1,4 @@
-"""Cache blocks: who holds them, and which prefixes they can serve again."""
+"""Cache blocks or state slots: who holds them, and which prefixes they can serve again."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -48,6 +48,14 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
+
+    def forget(self, key: bytes) -> None:
+        """Withdraw a prefix, so that its block is reused before any other that is cached."""
+        if (block := self._block_of.pop(key, None)) is not None:
+            del self._key_of[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._empty.append(block)
 
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:

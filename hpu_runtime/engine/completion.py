@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from hpu_runtime.core.outputs import Logprob, RequestOutput
 from hpu_runtime.core.step import Scores
-from hpu_runtime.engine.scheduler import Request
+from hpu_runtime.engine.request import Request
 from hpu_runtime.engine.text_stream import TextStream
 from hpu_runtime.loading.tokenizer import Tokenizer
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from hpu_runtime.core.settings import Settings
 from hpu_runtime.core.step import StepResult
 from hpu_runtime.engine.completion import Completion
-from hpu_runtime.engine.scheduler import Request, Scheduler
+from hpu_runtime.engine.request import Request
+from hpu_runtime.engine.scheduler import Scheduler
 from hpu_runtime.runner.memory import Capacity
 from hpu_runtime.runner.runner import Runner
 
@@ -23,7 +24,7 @@ class Engine:
         self._scheduler = self._new_scheduler()
         self.lock = threading.RLock()
         self._unfinished_call: object | None = None
-        self.generated_tokens = self.cached_tokens = self.preemptions = self.first_tokens = 0
+        self.generated_tokens = self.cached_tokens = self.prefix_hits = self.preemptions = self.first_tokens = 0
         self.seconds_to_first_tokens = self._call_began = 0.0
 
     def run(self, completions: Sequence[Completion]) -> Iterator[list[Completion]]:
@@ -78,11 +79,11 @@ class Engine:
                 self.first_tokens += 1
                 self.seconds_to_first_tokens += time.perf_counter() - self._call_began
                 self.cached_tokens += completion.request.cached_tokens or 0
+                self.prefix_hits += bool(completion.request.cached_tokens)
             if completion.output.finish_reason:
                 self._scheduler.finish(completion.request)
         self.generated_tokens += len(advanced)
         return advanced
 
     def _new_scheduler(self) -> Scheduler:
-        blueprint = self.runner.blueprint
-        return Scheduler(blueprint.limits, self.capacity.num_blocks, blueprint.groups, self._prefix_caching)
+        return Scheduler(self.runner.blueprint.layout, self.capacity.sizes, self._prefix_caching)

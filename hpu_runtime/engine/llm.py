@@ -14,7 +14,7 @@ from hpu_runtime.core.sampling_params import GenerationDefaults, SamplingParams
 from hpu_runtime.engine.completion import Completion
 from hpu_runtime.engine.engine import Engine
 from hpu_runtime.engine.prompts import Prompt, PromptReader
-from hpu_runtime.engine.scheduler import Request
+from hpu_runtime.engine.request import Request
 from hpu_runtime.loading.tokenizer import Tokenizer
 from hpu_runtime.runner.startup import Startup
 
@@ -105,6 +105,7 @@ class LLM:
             kernels=kernels.summary(),
             max_model_len=engine.capacity.max_model_len,
             num_blocks=engine.capacity.num_blocks,
+            num_state_slots=engine.capacity.num_state_slots,
             graphs=bodies,
             small_graphs=len(runner.graphs.built) - bodies,
             graphs_built_after_warmup=runner.graphs.built_after_warmup,
@@ -113,6 +114,7 @@ class LLM:
             computed_tokens=runner.computed_tokens,
             padding_tokens=runner.padding_tokens,
             cached_tokens=engine.cached_tokens,
+            prefix_hits=engine.prefix_hits,
             generated_tokens=engine.generated_tokens,
             preemptions=engine.preemptions,
             mean_seconds_to_first_token=engine.seconds_to_first_tokens / max(engine.first_tokens, 1),

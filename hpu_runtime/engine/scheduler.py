@@ -1,48 +1,34 @@
 """Continuous batching: first come, first served, with chunked prefill, prefix caching and preemption."""
 
-import hashlib
-from array import array
 from collections import deque
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from graphs import Limits
-from hpu_runtime.core.sampling_params import SamplingParams
-from hpu_runtime.core.step import NewBlocks, NewRequest, Step
-from hpu_runtime.engine.block_pool import BlockPool
+from hpu_runtime.core.cache_layout import CacheLayout
+from hpu_runtime.core.cache_spec import CacheSpec, StateSpec
+from hpu_runtime.core.step import NewRequest, Step
+from hpu_runtime.engine.group_cache import GroupCache
+from hpu_runtime.engine.paged_cache import CrossCache, PagedCache
+from hpu_runtime.engine.request import Request
+from hpu_runtime.engine.state_cache import StateCache
 
-
-@dataclass(eq=False, slots=True)
-class Request:
-    token_ids: list[int]  # the prompt, then the output so far
-    prompt_length: int
-    max_length: int
-    params: SamplingParams
-    in_flight: int = 0  # tokens that have been scheduled for sampling and have not come back
-    cached_tokens: int | None = None  # the prefix hit when it first ran
-    row: int = 0  # 0 while it holds none
-    computed: int = 0
-    blocks: list[int] = field(default_factory=list)
-    block_keys: list[bytes] = field(default_factory=list)
-    published: int = 0
+Entries = list[tuple[int, int, int]]
 
 
 class Scheduler:
-    """At most one step may be in flight when the next is scheduled. Every cache group gets the same block ids."""
+    """At most one step may be in flight when the next is scheduled. `sizes` gives each cache group's usable ids."""
 
-    def __init__(self, limits: Limits, num_blocks: int, groups: Collection[str], prefix_caching: bool) -> None:
-        self._limits = limits
-        self._groups = groups
+    def __init__(self, layout: CacheLayout, sizes: Mapping[str, int], prefix_caching: bool) -> None:
+        self._limits = layout.limits
         self._prefix_caching = prefix_caching
-        self.pool = BlockPool(num_blocks)
+        self.caches = [self._cache(spec, sizes[group]) for group, spec in layout.specs.items()]
         self.preempted = 0  # in the latest step
         self._waiting: deque[Request] = deque()
         self._running: dict[int, Request] = {}  # by row, oldest first
-        self._free_rows = list(range(limits.max_num_seqs, 0, -1))
+        self._free_rows = list(range(self._limits.max_num_seqs, 0, -1))
         self._freed_rows: list[int] = []
-        self._new_blocks: list[tuple[int, int, int]] = []
 
     @property
     def has_work(self) -> bool:
@@ -59,7 +45,7 @@ class Scheduler:
 
     def schedule(self) -> tuple[Step, dict[int, Request]]:
         """The next step, and the request in each of its rows."""
-        entries: list[tuple[int, int, int]] = []
+        entries: Entries = []
         budget, self.preempted = self._limits.max_num_batched_tokens, 0
         # These only wait for their last token, so their rows and blocks can serve others already.
         for request in [r for r in self._running.values() if len(r.token_ids) + r.in_flight >= r.max_length]:
@@ -68,92 +54,80 @@ class Scheduler:
             if budget and request.row:
                 budget -= self._advance(request, budget, entries)
         added = []
-        while self._waiting and budget and not self.preempted and self._admit(self._waiting[0]):
+        while self._waiting and budget and not self.preempted and self._admit(self._waiting[0], budget):
             request = self._waiting.popleft()
             added.append(NewRequest(request.row, np.array(request.token_ids), request.prompt_length, request.params))
             budget -= self._advance(request, budget, entries)
-        new_blocks = (
-            dict.fromkeys(self._groups, NewBlocks(*zip(*self._new_blocks, strict=True))) if self._new_blocks else {}
-        )
         rows, starts, counts = np.array(entries, np.int64).reshape(-1, 3).T
-        step = Step(rows, starts, counts, self._freed_rows, added, new_blocks)
-        self._freed_rows, self._new_blocks = [], []
-        return step, dict(self._running)
+        fields: dict[str, Any] = {"finished": self._freed_rows, "added": added}
+        for cache in self.caches:
+            cache.describe_step(rows.tolist(), fields)
+        self._freed_rows = []
+        return Step(rows, starts, counts, **fields), dict(self._running)
 
-    def _advance(self, request: Request, budget: int, entries: list[tuple[int, int, int]]) -> int:
+    def _cache(self, spec: CacheSpec, size: int) -> GroupCache:
+        if isinstance(spec, StateSpec):
+            return StateCache(spec.group, size, self._limits.block_size, self._prefix_caching)
+        return CrossCache(spec, size) if spec.encoder_tokens else PagedCache(spec, size, self._prefix_caching)
+
+    def _advance(self, request: Request, budget: int, entries: Entries) -> int:
         """Schedule the request's next tokens, preempting the newest requests for room. Returns how many."""
-        length = len(request.token_ids) + request.in_flight
-        count = min(length - request.computed, budget)
-        while len(request.blocks) * self._limits.block_size < request.computed + count:
-            if self.pool.free:
-                self._append_block(request, self.pool.allocate())
-                continue
-            newest = next(reversed(self._running.values()))
-            self._release(newest)
-            self._waiting.appendleft(newest)
-            self.preempted += 1
-            if newest is request:
-                return 0
-        entries.append((request.row, request.computed, count))
+        start, length = request.computed, len(request.token_ids) + request.in_flight
+        count = min(length - start, budget)
+        caches = self.caches if count > 1 or start % self._limits.block_size == 0 else ()
+        if caches:
+            count = self._fitting(start, count)
+        for cache in caches:
+            while not cache.extend(request, start + count):
+                newest = next(reversed(self._running.values()))
+                self._release(newest)
+                self._waiting.appendleft(newest)
+                self.preempted += 1
+                if newest is request:
+                    return 0
+        entries.append((request.row, start, count))
         request.computed += count
         request.in_flight += request.computed == length
-        self._publish(request)
+        for cache in caches:
+            cache.scheduled(request, start)
         return count
 
-    def _admit(self, request: Request) -> bool:
-        """Give the request a row and its cached prefix, if all of its tokens fit: half a prompt would only thrash."""
+    def _fitting(self, start: int, count: int) -> int:
+        return min(cache.most_tokens(start, count) for cache in self.caches)
+
+    def _admit(self, request: Request, budget: int) -> bool:
+        """Give the request a row and its cached prefix, if every cache has room."""
         if not self._free_rows:
             return False
-        hits = self._cached_prefix(request)
-        blocks = -(-len(request.token_ids) // self._limits.block_size)
-        if blocks - sum(map(self.pool.is_held, hits)) > self.pool.free:
+        hit, bound = self._cached_prefix(request)
+        start = hit * self._limits.block_size
+        end = start + self._fitting(start, min(len(request.token_ids) - start, budget))
+        if not all(cache.admits(request, hit, bound, end) for cache in self.caches):
             return False
-        request.row = self._free_rows.pop()
+        request.row, request.computed = self._free_rows.pop(), start
         self._running[request.row] = request
-        for block in hits:
-            self.pool.hold(block)
-            self._append_block(request, block)
-        request.published = len(hits)
-        request.computed = len(hits) * self._limits.block_size
+        for cache in self.caches:
+            cache.admit(request, hit, bound)
         if request.cached_tokens is None:
-            request.cached_tokens = request.computed
+            request.cached_tokens = start
         return True
 
-    def _cached_prefix(self, request: Request) -> list[int]:
-        hits: list[int] = []
+    def _cached_prefix(self, request: Request) -> tuple[int, int]:
+        """In blocks: the longest prefix that every cache can resume from, and a bound that the full caches reach."""
         scores_prompt = request.params.prompt_logprobs is not None and len(request.token_ids) == request.prompt_length
-        if self._prefix_caching and not scores_prompt:
-            # The last token is always computed, as its hidden state is needed.
-            for index in range((len(request.token_ids) - 1) // self._limits.block_size):
-                block = self.pool.find(self._block_key(request, index))
-                if block is None:
-                    break
-                hits.append(block)
-        return hits
-
-    def _publish(self, request: Request) -> None:
-        """Offer the blocks that are full by the end of this step, even to requests later in the same step."""
-        if self._prefix_caching:
-            while request.published < min(request.computed, len(request.token_ids)) // self._limits.block_size:
-                self.pool.publish(request.blocks[request.published], self._block_key(request, request.published))
-                request.published += 1
-
-    def _block_key(self, request: Request, index: int) -> bytes:
-        keys, size = request.block_keys, self._limits.block_size
-        if index == len(keys):
-            tokens = array("i", request.token_ids[index * size : (index + 1) * size])
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
-        return keys[index]
-
-    def _append_block(self, request: Request, block: int) -> None:
-        self._new_blocks.append((request.row, len(request.blocks), block))
-        request.blocks.append(block)
+        if scores_prompt or not self._prefix_caching:
+            return 0, 0
+        # The last token is always computed, as its hidden state is needed.
+        bound = (len(request.token_ids) - 1) // self._limits.block_size
+        for cache in self.caches:
+            bound = cache.longest_hit(request, bound)
+        hits = (hit for hit in range(bound, 0, -1) if all(cache.resumes(request, hit) for cache in self.caches))
+        return next(hits, 0), bound
 
     def _release(self, request: Request) -> None:
-        self._publish(request)
-        # Last block first, so that a prefix outlives its continuations.
-        self.pool.release(reversed(request.blocks))
+        for cache in self.caches:
+            cache.release(request)
         del self._running[request.row]
         self._free_rows.append(request.row)
         self._freed_rows.append(request.row)
-        request.row, request.blocks = 0, []
+        request.row = 0

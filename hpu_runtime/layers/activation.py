@@ -1,22 +1,32 @@
-"""The gated activation of an MLP."""
+"""The activations of an MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from hpu_runtime.platforms.kernels import Implementation, Operation, triton_objection
 
+ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: x.clamp(min=0).square(),
+}
 
-def gated_silu(gate_and_up: Tensor) -> Tensor:
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    return F.silu(gate).mul_(up)
+
+def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
+    """If `gated`, the first half of `x` is the gate."""
+    if not gated:
+        return ACTIVATIONS[kind](x)
+    gate, up = x.chunk(2, dim=-1)
+    return ACTIVATIONS[kind](gate).mul_(up)
 
 
-GATED_SILU: Operation[Callable[[Tensor], Tensor]] = Operation(
+ACTIVATE: Operation[Callable[[Tensor, str, bool], Tensor]] = Operation(
     "activation",
     {
-        "triton": Implementation("hpu_runtime.layers.triton_layers:gated_silu", triton_objection),
-        "static": Implementation(f"{__name__}:gated_silu"),
+        "triton": Implementation("hpu_runtime.layers.triton_layers:activate", triton_objection),
+        "static": Implementation(f"{__name__}:activate"),
     },
 )

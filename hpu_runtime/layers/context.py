@@ -1,7 +1,7 @@
 """What a layer is built with, and what the loader and the runner ask of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,23 +9,31 @@ from torch import Tensor, nn
 
 from graphs import Bucket
 from graphs.bucket import Ints
+from hpu_runtime.core.cache_spec import CacheFormat, CacheSpec
 from hpu_runtime.core.step import Batch
 from hpu_runtime.platforms.kernels import Kernels
+
+# A table, the rows to replace, and their values.
+Write = tuple[Tensor, Tensor, Tensor]
+
+
+def apply_writes(writes: Iterable[Write]) -> None:
+    for table, rows, values in writes:
+        table.index_copy_(0, rows, values)
 
 
 @dataclass(frozen=True)
 class BuildContext:
     kernels: Kernels
-    block_size: int
-    max_model_len: int
+    cache: CacheFormat
 
     @property
     def dtype(self) -> torch.dtype:
         return self.kernels.dtype
 
-    def weight(self, *shape: int) -> nn.Parameter:
+    def weight(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         """A parameter with no memory yet, so that a model can be checked and sized before it is loaded."""
-        return nn.Parameter(torch.empty(shape, dtype=self.dtype, device="meta"), requires_grad=False)
+        return nn.Parameter(torch.empty(shape, dtype=dtype or self.dtype, device="meta"), requires_grad=False)
 
 
 class Loadable(nn.Module):
@@ -44,6 +52,10 @@ class Loadable(nn.Module):
 
 class MetadataBuilder(ABC):
     """Describes a pass to all the layers of one cache group."""
+
+    # What the group needs of covering; see `graphs.Limits`.
+    scan_chunk = 0
+    max_prompts: int | None = None
 
     @property
     @abstractmethod
@@ -64,19 +76,22 @@ class MetadataBuilder(ABC):
 
 
 class CachingLayer(nn.Module, ABC):
-    """A layer that keeps paged state between passes, in tensors of its own."""
+    """A layer that keeps keys and values, or a state, between passes, in tensors of its own."""
 
-    group: str
-    block_bytes: int
+    spec: CacheSpec
+
+    @property
+    def group(self) -> str:
+        return self.spec.group
 
     @abstractmethod
     def builder(self) -> MetadataBuilder: ...
 
     @abstractmethod
-    def allocate(self, num_blocks: int) -> None:
-        """Replace the cache with a zeroed one. The count includes the spare block."""
+    def allocate(self, size: int) -> None:
+        """Replace the cache with a zeroed one of so many blocks or state slots, the spare one included."""
 
     @property
     @abstractmethod
     def caches(self) -> tuple[Tensor, ...]:
-        """Tensors whose first axis is the slots of all blocks."""
+        """Tensors whose first axis is the tokens of all blocks, or the state slots."""

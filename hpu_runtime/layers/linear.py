@@ -1,6 +1,6 @@
 """Linear layers and the embedding."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -39,9 +39,13 @@ LINEAR: Operation[Callable[[Tensor, Tensor | None], Callable[[Tensor], Tensor]]]
 class Linear(Loadable):
     """One matmul for the checkpoint's layers in `parts` (name to width), whose outputs lie side by side."""
 
-    def __init__(self, context: BuildContext, inputs: int, parts: Mapping[str, int], bias: bool = False) -> None:
+    def __init__(
+        self, context: BuildContext, inputs: int, parts: Mapping[str, int], bias: bool | Collection[str] = False
+    ) -> None:
+        """`bias` may name the parts that have one."""
         super().__init__()
         self._parts = parts
+        self._biased = parts.keys() if bias is True else bias or ()
         self._prepare = context.kernels.choose(LINEAR)
         self.weight = context.weight(sum(parts.values()), inputs)
         self.bias = context.weight(sum(parts.values())) if bias else None
@@ -49,7 +53,10 @@ class Linear(Loadable):
     def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
         for kind, parameter in self.named_parameters():
             for name, rows in zip(self._parts, parameter.split(list(self._parts.values())), strict=True):
-                yield f"{name}.{kind}", rows
+                if kind == "weight" or name in self._biased:
+                    yield f"{name}.{kind}", rows
+                else:
+                    rows.zero_()
 
     def finish_loading(self) -> None:
         self.matmul = self._prepare(self.weight, self.bias)

@@ -1,4 +1,4 @@
-"""RMS normalisation, alone or fused with the residual sum that precedes it."""
+"""Normalisation, alone or fused with the residual sum that precedes it."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpu_runtime.core.model_config import NormConfig
 from hpu_runtime.layers.context import BuildContext, Loadable
 from hpu_runtime.platforms.kernels import Implementation, Operation, Trial, hpu_objection, triton_objection
 
@@ -18,7 +19,7 @@ class StaticNorm:
     @classmethod
     def add_norm(cls, x: Tensor, residual: Tensor, scale: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         total = residual + (x if scale == 1 else x * scale)
-        return cls.norm(total, weight, eps), total
+        return cls.norm(total.to(x.dtype), weight, eps), total
 
 
 def _trial_inputs(size: int, dtype: torch.dtype, generator: torch.Generator) -> list[Tensor]:
@@ -42,15 +43,25 @@ NORM: Operation[type[StaticNorm]] = Operation(
 
 
 class RMSNorm(Loadable):
-    def __init__(self, context: BuildContext, name: str, size: int, eps: float) -> None:
+    """One without a `name` has no weights. `offset` is added to those in the checkpoint."""
+
+    def __init__(self, context: BuildContext, name: str | None, size: int, eps: float, offset: float = 0.0) -> None:
         super().__init__()
         self._name = name
         self._eps = eps
+        self._offset = offset
         self._kernel = context.kernels.choose(NORM, size)
         self.weight = context.weight(size)
 
     def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
-        yield f"{self._name}.weight", self.weight
+        if self._name:
+            yield f"{self._name}.weight", self.weight
+
+    def finish_loading(self) -> None:
+        if self._name is None:
+            self.weight.fill_(1)
+        elif self._offset:
+            self.weight.add_(self._offset)
 
     def forward(self, x: Tensor) -> Tensor:
         """`x` is [tokens, size] or [tokens, heads, size]."""
@@ -59,3 +70,27 @@ class RMSNorm(Loadable):
     def of_sum(self, x: Tensor, residual: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The norm of `residual + scale * x`, and that sum."""
         return self._kernel.add_norm(x, residual, scale, self.weight, self._eps)
+
+
+class LayerNorm(Loadable):
+    def __init__(self, context: BuildContext, name: str, size: int, eps: float) -> None:
+        super().__init__()
+        self._name = name
+        self._eps = eps
+        self.weight, self.bias = context.weight(size), context.weight(size)
+
+    def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
+        return iter(self.named_parameters(self._name))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
+
+    def of_sum(self, x: Tensor, residual: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        total = residual + (x if scale == 1 else x * scale)
+        return self(total.to(x.dtype)), total
+
+
+def make_norm(context: BuildContext, config: NormConfig, name: str, size: int) -> RMSNorm | LayerNorm:
+    if config.kind == "layer":
+        return LayerNorm(context, name, size, config.eps)
+    return RMSNorm(context, name, size, config.eps, offset=float(config.kind == "rms+1"))

@@ -44,8 +44,30 @@ ROTARY: Operation[Rotate] = Operation(
 )
 
 
-def frequencies(rope: RopeConfig, size: int) -> Tensor:
+class Rotation:
+    """Turns queries and keys. Interleaved pairs come out as two halves, which leaves their products the same."""
+
+    def __init__(self, context: BuildContext, rope: RopeConfig) -> None:
+        self._size, self._interleaved = rope.size, rope.interleaved
+        self._rotate = context.kernels.choose(ROTARY, rope.size)
+
+    def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        turned = self._rotate(self._part(query), self._part(key), cos, sin)
+        if query.shape[2] == self._size:
+            return turned
+        query, key = (torch.cat((new, x[..., self._size :]), 2) for new, x in zip(turned, (query, key), strict=True))
+        return query, key
+
+    def _part(self, x: Tensor) -> Tensor:
+        part = x[..., : self._size]
+        if self._interleaved:
+            return part.unflatten(2, (-1, 2)).transpose(2, 3).flatten(2).contiguous()
+        return part if x.stride(1) == self._size else part.contiguous()
+
+
+def frequencies(rope: RopeConfig) -> Tensor:
     """Radians a position for each pair of dimensions, in float32 as the models were trained."""
+    size = rope.size
     base = 1.0 / rope.theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     if rope.kind == "llama3":
         turns = rope.trained_positions * base / (2 * math.pi)
@@ -69,14 +91,14 @@ class RotaryTable(Loadable):
 
     table: Tensor
 
-    def __init__(self, context: BuildContext, rope: RopeConfig, size: int) -> None:
+    def __init__(self, context: BuildContext, rope: RopeConfig) -> None:
         super().__init__()
         self._rope = rope
-        self._size = size
-        self.register_buffer("table", context.weight(context.max_model_len, 2, size // 2).data, persistent=False)
+        table = context.weight(context.cache.max_model_len, 2, rope.size // 2).data
+        self.register_buffer("table", table, persistent=False)
 
     def finish_loading(self) -> None:
-        angles = torch.outer(torch.arange(len(self.table), dtype=torch.float32), frequencies(self._rope, self._size))
+        angles = torch.outer(torch.arange(len(self.table), dtype=torch.float32), frequencies(self._rope))
         self.table.copy_((torch.stack((angles.cos(), angles.sin()), dim=1) * self._rope.amplitude).to(self.table.dtype))
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Triton twins of the norm, the rotation and the activation. Each is one launch, and computes in float32."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,7 +30,7 @@ def _norm_kernel(
     gain = tl.load(weight + columns, columns < SIZE).to(tl.float32)
     values = tl.load(x + token * token_stride + within, inside, 0.0).to(tl.float32)
     if residual is not None:
-        total = (values * scale + tl.load(residual + packed, inside, 0.0).to(tl.float32)).to(x.dtype.element_ty)
+        total = (values * scale + tl.load(residual + packed, inside, 0.0).to(tl.float32)).to(residual.dtype.element_ty)
         tl.store(total_out + packed, total, inside)
         values = total.to(tl.float32)
     inverse_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
@@ -40,7 +39,7 @@ def _norm_kernel(
 
 def _launch_norm(x: Tensor, residual: Tensor | None, scale: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     out = x.new_empty(x.shape)
-    total = out if residual is None else x.new_empty(x.shape)
+    total = out if residual is None else residual.new_empty(x.shape)
     heads, size = x.shape[1:-1].numel(), x.shape[-1]
     tiles = triton.next_power_of_2(heads), triton.next_power_of_2(size)
     warps = min(max(tiles[0] * tiles[1] // 512, 1), 16)
@@ -107,18 +106,34 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
 
 @triton.jit
-def _gated_silu_kernel(gate_and_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+def _activate_kernel(
+    x: tl.tensor, out: tl.tensor, KIND: tl.constexpr, GATED: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
+) -> None:
     program = tl.program_id(0).to(tl.int64)
     token = program // tl.cdiv(SIZE, TILE)
     columns = program % tl.cdiv(SIZE, TILE) * TILE + tl.arange(0, TILE)
     inside = columns < SIZE
-    gate = tl.load(gate_and_up + token * 2 * SIZE + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_and_up + token * 2 * SIZE + SIZE + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + token * SIZE + columns, gate * tl.sigmoid(gate) * up, inside)
+    x += token * (1 + GATED) * SIZE + columns
+    values = tl.load(x, inside, 0.0).to(tl.float32)
+    if KIND == "silu":
+        values *= tl.sigmoid(values)
+    elif KIND == "gelu":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    else:
+        values *= tl.maximum(values, 0.0)
+    if GATED:
+        values *= tl.load(x + SIZE, inside, 0.0).to(tl.float32)
+    tl.store(out + token * SIZE + columns, values, inside)
+
+
+def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
+    tokens, size, tile = len(x), x.shape[1] // (1 + gated), 1024
+    out = x.new_empty((tokens, size))
+    _activate_kernel[(tokens * triton.cdiv(size, tile),)](x, out, kind, int(gated), size, tile)
+    return out
 
 
 def gated_silu(gate_and_up: Tensor) -> Tensor:
-    tokens, size, tile = len(gate_and_up), gate_and_up.shape[1] // 2, 1024
-    out = torch.empty((tokens, size), dtype=gate_and_up.dtype, device=gate_and_up.device)
-    _gated_silu_kernel[(tokens * triton.cdiv(size, tile),)](gate_and_up, out, size, tile)
-    return out
+    return activate(gate_and_up, "silu", gated=True)

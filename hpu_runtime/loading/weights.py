@@ -1,5 +1,6 @@
 """Fill a model from safetensors shards, one tensor at a time."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,11 +12,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.model_config import CheckpointNames
 from hpu_runtime.core.progress import tracked
 from hpu_runtime.layers.context import Loadable
 from hpu_runtime.platforms import Platform
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+# Old checkpoints carry their rotary tables.
+_COMPUTED_HERE = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
 _RIGHT_CONFIG = "use the config.json that was published with these weights"
 
 
@@ -37,11 +41,11 @@ class Stored:
             yield file.get_tensor(self.name)
 
 
-def locate_weights(
-    model: nn.Module, shards: Sequence[Path], harmless_extras: tuple[str, ...], tied_copies: Mapping[str, str]
-) -> dict[str, Stored]:
+def locate_weights(model: nn.Module, shards: Sequence[Path], names: CheckpointNames) -> dict[str, Stored]:
     """Where each weight is, after checking all the headers against the model, which needs no memory yet."""
-    found = {stored.name: stored for shard in shards for stored in _header(shard)}
+    found = {_respelt(stored.name, names): stored for shard in shards for stored in _header(shard)}
+    # A checkpoint with a tied head may store it anyway.
+    tied_copies = {f"{names.head}.weight": f"{names.embedding}.weight"}
     for layer in _layers(model):
         layer.note_checkpoint(found)
     wanted = {name: list(target.shape) for layer in _layers(model) for name, target in layer.checkpoint_slices()}
@@ -55,7 +59,8 @@ def locate_weights(
                 )
     if missing := wanted.keys() - found.keys():
         raise InputError(f"the checkpoint lacks {_some(missing)}; download it again, or check its config.json")
-    if unexplained := [name for name in found.keys() - wanted.keys() if not name.endswith(harmless_extras)]:
+    unused = re.compile("|".join((_COMPUTED_HERE, *names.unused)))
+    if unexplained := [name for name in found.keys() - wanted.keys() if not unused.search(name)]:
         raise InputError(f"the checkpoint holds {_some(unexplained)}, which the model has no use for; {_RIGHT_CONFIG}")
     for name, shape in wanted.items():
         stored = found[name]
@@ -80,6 +85,12 @@ def load_weights(model: nn.Module, platform: Platform, located: Mapping[str, Sto
                 target.copy_(source)
         layer.to(platform.device)
         layer.finish_loading()
+
+
+def _respelt(name: str, names: CheckpointNames) -> str:
+    for pattern, replacement in names.respellings:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _layers(model: nn.Module) -> list[Loadable]:

@@ -1,6 +1,6 @@
 """Mixture of experts: routing, and one interface over several implementations of the experts."""
 
-from hpu_runtime.core.moe_config import MoeConfig, RoutingConfig
+from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig, RoutingConfig
 from hpu_runtime.moe.choice import choose_experts
 from hpu_runtime.moe.experts import Experts, Support
 from hpu_runtime.moe.fallback import FallbackExperts, TritonOrCutlassExperts
@@ -13,6 +13,7 @@ __all__ = [
     "Experts",
     "ExpertsSpec",
     "FallbackExperts",
+    "MlpConfig",
     "MoE",
     "MoeConfig",
     "Projection",

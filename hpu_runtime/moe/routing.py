@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpu_runtime.core.moe_config import RoutingConfig
+from hpu_runtime.core.feed_forward_config import RoutingConfig
 
 
 class Routing(NamedTuple):

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from graphs.bucket import Ints
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.sampling_params import SamplingParams
-from hpu_runtime.core.step import NewBlocks, NewRequest, Step
-from hpu_runtime.models.decoder import Decoder, PassContext, Stream
+from hpu_runtime.core.step import NewBlocks, NewRequest, StateSlots, Step
+from hpu_runtime.models.decoder import Decoder
+from hpu_runtime.models.pass_context import PassContext, Stream
 from hpu_runtime.parity.script import Script, ScriptedPass
 from hpu_runtime.runner.blueprint import Blueprint
 from hpu_runtime.runner.startup import Startup
@@ -66,7 +67,7 @@ class Probe:
         self._taps: list[Tap] = []
 
     def start(self) -> None:
-        if self.script.width >= (positions := self.startup.config.rope.max_positions):
+        if self.script.width >= (positions := self.startup.config.max_positions):
             raise InputError(f"the model's {positions} positions do not span three blocks; lower --block-size")
         self._runner, capacity = self.startup.load(self._instrument)
         self.startup.warm_up(self._runner, capacity)
@@ -100,5 +101,18 @@ class Probe:
         added = [NewRequest(request + 1, token_ids[request], self.script.width, _GREEDY) for request in new]
         entries = [(request + 1, *entry) for request in new for entry in enumerate(self.script.block_tables[request])]
         blocks = NewBlocks(*np.array(entries, int).reshape(-1, 3).T.tolist())
-        new_blocks = dict.fromkeys(self._runner.blueprint.groups, blocks)
-        return Step(scripted.requests + 1, scripted.starts, scripted.counts, added=added, new_blocks=new_blocks)
+        layout = self._runner.blueprint.layout
+        return Step(
+            scripted.requests + 1,
+            scripted.starts,
+            scripted.counts,
+            added=added,
+            new_blocks=dict.fromkeys(layout.paged, blocks),
+            state_slots=dict.fromkeys(layout.specs.keys() - layout.paged.keys(), self._state_slots(scripted)),
+        )
+
+    def _state_slots(self, scripted: ScriptedPass) -> StateSlots:
+        """Each request's slot is its row. The first leaves the snapshot that the prefix hit begins from."""
+        own, snapshot = scripted.requests + 1, 4
+        load = np.full_like(own, snapshot) if scripted.phase == "prefix hit" else own
+        return StateSlots(load, own, {(1, self.script.block_size): snapshot} if scripted.phase == "prefill" else {})

@@ -52,7 +52,9 @@ class Script:
             "block_size": self.block_size,
             "max_model_len": self.width + 1,
             "max_num_seqs": 3,
+            "max_num_batched_tokens": 5 * self.block_size,  # so that window layers get all five blocks too
             "num_gpu_blocks_override": 5,
+            "num_state_slots_override": 4,
         }
 
     @property

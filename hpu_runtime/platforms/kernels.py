@@ -102,10 +102,10 @@ class Kernels:
         choices = self.choices
         return {c.operation: "+".join(d.implementation for d in choices if d.operation == c.operation) for c in choices}
 
-    def check_replay(self, width: int) -> None:
+    def check_replay(self) -> None:
         """Call before any choice. A platform whose graphs fail goes on without them."""
         if self._checks and self.platform.captures:
-            failure = self_check.failure_of(partial(self_check.check_replay, self.platform, width))
+            failure = self_check.failure_of(partial(self_check.check_replay, self.platform))
             if self._failed(_REPLAY, failure, self._family != "auto", "running without graphs, which is much slower"):
                 self.platform.captures = False
 

@@ -11,6 +11,7 @@ from hpu_runtime.platforms.interface import Platform
 # A row may be off by a few roundings of its dtype; float32 matmuls may round their operands to 10 bits.
 _ROUNDINGS = 4
 _LEAST_TOLERANCE = 2e-3
+_WIDTH = 128
 
 
 def failure_of(trial: Callable[[], str | None]) -> str | None:
@@ -40,9 +41,9 @@ def _store(out: Tensor, kernel: Callable[..., Tensor], inputs: Sequence[Tensor])
     out.copy_(kernel(*inputs))
 
 
-def check_replay(platform: Platform, width: int) -> str | None:
+def check_replay(platform: Platform) -> str | None:
     """Replays must see new inputs and earlier writes, with uploads and downloads queued but not awaited."""
-    rows, table, out = platform.zeros((2,), torch.int32), *(platform.zeros((n, width), torch.float32) for n in (4, 2))
+    rows, table, out = platform.zeros((2,), torch.int32), *(platform.zeros((n, _WIDTH), torch.float32) for n in (4, 2))
     read, write = platform.compile(_read), platform.compile(_write)
     replay = platform.capture(lambda: write(table, rows, read(out, rows), out))
     expected_table = platform.download(table)().copy()

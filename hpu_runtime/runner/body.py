@@ -1,6 +1,8 @@
 """The model's body, from token ids to hidden states, as one graph a bucket."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +13,9 @@ from graphs.bucket import Ints
 from hpu_runtime.core.arrays import ramps
 from hpu_runtime.core.cache_spec import SPARE
 from hpu_runtime.core.step import Batch
-from hpu_runtime.layers.context import MetadataBuilder
-from hpu_runtime.models.decoder import Decoder, PassContext, Stream
+from hpu_runtime.layers.context import MetadataBuilder, Write, apply_writes
+from hpu_runtime.models.decoder import Decoder
+from hpu_runtime.models.pass_context import PassContext, Stream
 from hpu_runtime.platforms.interface import Graph, Platform
 from hpu_runtime.runner.input_buffer import InputBuffer, split
 from hpu_runtime.runner.tables import DeviceTables, HostTables
@@ -47,7 +50,7 @@ class Body:
         self._inputs: dict[Bucket, InputBuffer] = {}
         blocks = tuple(model.blocks)
         self._runs = [blocks[start : start + run_length] for start in range(0, len(blocks), run_length)]
-        self._regions = platform.compile(_prologue), platform.compile(_run_blocks), platform.compile(_epilogue)
+        self._regions: tuple[Any, ...] = tuple(map(platform.compile, (_prologue, _run_blocks, apply_writes, _epilogue)))
 
     def graph(self, bucket: Bucket) -> Graph:
         """The bucket's graph, with padding in its inputs."""
@@ -59,12 +62,14 @@ class Body:
         }
         inputs = self._inputs[bucket] = InputBuffer(self._platform, arrays, ragged_sizes)
         model, builders, tables, runs = self._model, self._builders, self._device, self._runs
-        prologue, run_blocks, epilogue = self._regions
+        prologue, run_blocks, write, epilogue = self._regions
 
         def graph() -> None:
             stream, context, rows = prologue(model, builders, bucket, inputs.tensor, inputs.spans, tables.last_token)
             for run in runs:
-                stream = run_blocks(run, stream, context)
+                stream, writes = run_blocks(run, stream, context)
+                if writes:  # Gaudi's compiler copies a whole table that one region both reads and then writes
+                    write(writes)
             epilogue(model, stream, rows, tables.hidden)
 
         return graph
@@ -115,10 +120,11 @@ def _prologue(
     return *model.prologue(token_ids, tokens["positions"], tokens["twins"], metadata), tokens["hidden_rows"].long()
 
 
-def _run_blocks(blocks: Sequence[nn.Module], stream: Stream, context: PassContext) -> Stream:
+def _run_blocks(blocks: Sequence[nn.Module], stream: Stream, context: PassContext) -> tuple[Stream, list[Write]]:
+    context = replace(context, writes=[])
     for block in blocks:
         stream = block(stream, context)
-    return stream
+    return stream, context.writes
 
 
 def _epilogue(model: Decoder, stream: Stream, rows: Tensor, hidden: Tensor) -> None:

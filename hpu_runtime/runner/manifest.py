@@ -27,6 +27,9 @@ STORED_SETTINGS = (
     "layers_per_region",
     "gpu_memory_utilization",
     "num_gpu_blocks_override",
+    "num_state_slots_override",
+    "kv_cache_dtype",
+    "mamba_ssm_cache_dtype",
 )
 
 

@@ -1,7 +1,7 @@
 """The memory budget: weights first, then the graphs, and the cache takes the rest."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import astuple, dataclass
 
 from torch import nn
@@ -27,7 +27,9 @@ OUT_OF_MEMORY = (
 class Capacity:
     """What a scheduler may hand out."""
 
-    num_blocks: int  # ids 1 to this
+    num_blocks: int
+    num_state_slots: int
+    sizes: Mapping[str, int]  # what those two come to: each cache group has the ids 1 to this
     max_model_len: int
 
 
@@ -41,39 +43,54 @@ def require_room_for_weights(model: nn.Module, platform: Platform, settings: Set
 
 
 def size_cache(runner: Runner, settings: Settings, from_manifest: bool) -> Capacity:
-    blueprint, platform = runner.blueprint, runner.platform
-    limits, block_bytes = blueprint.limits, blueprint.block_bytes
-    reserve = _probe(runner, settings.gpu_memory_utilization) if settings.num_gpu_blocks_override is None else 0
+    platform, layout = runner.platform, runner.blueprint.layout
+    limits, state_bytes = layout.limits, layout.state_bytes
+    blocks = settings.num_gpu_blocks_override if layout.paged else 0
+    slots = settings.num_state_slots_override if state_bytes else 0
+    reserve = _probe(runner, settings.gpu_memory_utilization) if None in (blocks, slots) else 0
     room = platform.room(settings.gpu_memory_utilization) - reserve
-    one_request = -(-limits.max_model_len // limits.block_size)
-    blocks = settings.num_gpu_blocks_override
-    if blocks is None:
-        blocks = platform.cache_budget(room, one_request * block_bytes if settings.max_model_len else 0) // block_bytes
-        blocks = min(blocks, 2**31 // limits.block_size - 1)  # slots are int32
-        dropped_bits = max(blocks.bit_length() - _SIGNIFICANT_BITS, 0)
-        blocks = max(blocks >> dropped_bits << dropped_bits, min(blocks, one_request))
-    elif blocks * block_bytes > room:
-        asker, remedy = "num_gpu_blocks_override", "lower it, or raise gpu_memory_utilization"
+    if (asked := layout.paged_bytes(blocks or 0) + (slots or 0) * state_bytes) > max(room, 0):
+        overrides = {"num_gpu_blocks_override": blocks, "num_state_slots_override": slots}
+        asker, remedy = " with ".join(filter(overrides.get, overrides)), "lower it, or raise gpu_memory_utilization"
         if from_manifest:
             asker, remedy = "the manifest in cache_dir", "free some memory, or use another cache_dir"
-        raise InputError(
-            f"{asker} asks for {_size(blocks * block_bytes)} of cache, but the weights leave {_size(room)}; {remedy}"
-        )
-    if blocks < 1:
-        raise InputError(f"the graphs need {_size(reserve)}, which leaves no memory for the cache; {_SMALLER_PASSES}")
-    longest = min(blocks * limits.block_size, limits.max_model_len)
+        raise InputError(f"{asker} asks for {_size(asked)} of cache, but the weights leave {_size(room)}; {remedy}")
+    one_request = layout.one_request_blocks
+    one_request_bytes = layout.paged_bytes(one_request) if settings.max_model_len and blocks is None else 0
+    budget = platform.cache_budget(room - asked, one_request_bytes + state_bytes)
+    if slots is None:
+        affordable = layout.slots_within(budget, settings.enable_prefix_caching)
+        if not affordable:
+            raise InputError(
+                f"one request's Mamba state needs {_size(state_bytes)}, but the weights and graphs leave "
+                f"{_size(budget)}; set mamba_ssm_cache_dtype to bfloat16, or {_SMALLER_PASSES}"
+            )
+        slots = _coarse(max(1, min(affordable, (budget - one_request_bytes) // state_bytes)))
+        budget -= slots * state_bytes
+    if blocks is None:
+        blocks = layout.blocks_within(budget)
+        if not blocks:
+            cause = f"the graphs need {_size(reserve)}, which leaves no memory for the cache"
+            raise InputError(f"{cause}; {_SMALLER_PASSES}")
+        blocks = max(_coarse(blocks), min(blocks, one_request))
+    longest = layout.longest_request(blocks)
     if longest < limits.max_model_len:
         cause = f"the cache holds {longest} tokens, fewer than max_model_len ({limits.max_model_len})"
         if settings.max_model_len:
             more = "num_gpu_blocks_override" if settings.num_gpu_blocks_override else "gpu_memory_utilization"
             raise InputError(f"{cause}; lower max_model_len, or raise {more}")
         _logger.warning("%s, so requests are limited to that; set max_model_len to choose a limit", cause)
-    return Capacity(blocks, longest)
+    return Capacity(blocks, slots, layout.sizes(blocks, slots), longest)
+
+
+def _coarse(count: int) -> int:
+    dropped_bits = max(count.bit_length() - _SIGNIFICANT_BITS, 0)
+    return count >> dropped_bits << dropped_bits
 
 
 def _probe(runner: Runner, utilization: float) -> int:
     """The bytes that the graphs will need, measured on a scratch cache."""
-    runner.blueprint.allocate_caches(1)
+    runner.blueprint.allocate_caches(dict.fromkeys(runner.blueprint.groups, 1))
     keys = list(runner.graphs)
     return runner.platform.graph_memory(
         (runner.uncaptured[key]() for key in _largest(keys)), len(keys), runner.platform.room(utilization)

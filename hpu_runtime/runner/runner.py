@@ -10,7 +10,7 @@ import torch
 
 from graphs import Bucket, Coverer, GraphSet
 from graphs.bucket import Floats, Ints
-from hpu_runtime.core.step import Batch, Scores, Step, StepResult
+from hpu_runtime.core.step import Batch, Scores, Step, StepResult, snapshot_places
 from hpu_runtime.platforms.interface import Graph, Platform
 from hpu_runtime.runner.block_copies import BlockCopier
 from hpu_runtime.runner.blueprint import Blueprint
@@ -28,7 +28,7 @@ class Runner:
         self.platform = platform = blueprint.kernels.platform
         model, limits, plan = blueprint.model, blueprint.limits, blueprint.plan
         self._coverer = Coverer(plan, limits, blueprint.cost)
-        self._host = HostTables(limits, blueprint.groups, model.config.vocab_size)
+        self._host = HostTables(limits, blueprint.layout.paged, model.config.vocab_size)
         pass_tokens = max(bucket.tokens for bucket in plan.buckets)
         self._device = DeviceTables(
             platform, model.config, blueprint.kernels.dtype, limits.max_num_seqs + 1, pass_tokens
@@ -36,7 +36,7 @@ class Runner:
         self._body = Body(model, blueprint.builders, platform, limits, self._host, self._device, layers_per_region)
         self._head = Head(model, blueprint.kernels, self._host.sampling, self._device)
         self._copiers = {
-            name: BlockCopier(layers, platform, limits.block_size) for name, layers in blueprint.groups.items()
+            group: BlockCopier(blueprint.groups[group], platform, limits.block_size) for group in blueprint.layout.paged
         }
         # Largest first, so that later graphs fit into the memory that earlier ones took.
         buckets = sorted(plan.buckets, key=blueprint.cost.bucket, reverse=True)
@@ -110,12 +110,14 @@ class Runner:
             # Decode rows run first, so one that may read what this step writes stays among the prompts.
             decoding &= ~np.isin(step.rows, [request.row for request in step.added]) | (step.starts == 0)
         prompts, decodes = np.flatnonzero(~decoding), np.flatnonzero(decoding)
-        for part in self._coverer.cover(step.counts[prompts], step.starts[prompts], step.starts[decodes] + 1):
+        chunks = step.rows[prompts], step.starts[prompts], step.counts[prompts]
+        cuts = np.array([place for each in step.state_slots.values() for place in snapshot_places(*chunks, each)], int)
+        for part in self._coverer.cover(step.counts[prompts], step.starts[prompts], step.starts[decodes] + 1, cuts):
             members = np.concatenate((prompts[part.chunks], decodes[part.rows]))
             starts, counts = step.starts[members], step.counts[members]
             starts[: len(part.chunks)] += part.offsets
             counts[: len(part.chunks)] = part.lengths
-            slots = {group: each.of(members, starts - step.starts[members]) for group, each in step.state_slots.items()}
+            slots = {group: each.of(step, members, starts, counts) for group, each in step.state_slots.items()}
             yield part.bucket, Batch(step.rows[members], starts, counts, len(part.chunks), self._host.blocks, slots)
 
     def _slices(self, count: int) -> Iterator[tuple[slice, int]]:

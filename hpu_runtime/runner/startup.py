@@ -93,14 +93,14 @@ class Startup:
         memory.require_room_for_weights(model, platform, settings)
         located = None
         if settings.load_format != "dummy":
-            located = locate_weights(model, self.checkpoint.shards(), model.harmless_extras, dict(model.tied_copies))
+            located = locate_weights(model, self.checkpoint.shards(), self.config.names)
         with self.working():
             load_weights(model, platform, located, self.progress)
             if instrument:
                 instrument(model, blueprint)
             runner = Runner(blueprint, settings.layers_per_region)
             capacity = memory.size_cache(runner, settings, self.manifest == "reused")
-            blueprint.allocate_caches(capacity.num_blocks)
+            blueprint.allocate_caches(capacity.sizes)
         return runner, capacity
 
     def warm_up(self, runner: Runner, capacity: memory.Capacity) -> None:
@@ -133,7 +133,8 @@ class Startup:
                 else None,
                 max_num_seqs=blueprint.limits.max_num_seqs,
                 max_num_batched_tokens=blueprint.limits.max_num_batched_tokens,
-                num_gpu_blocks_override=capacity.num_blocks,
+                num_gpu_blocks_override=capacity.num_blocks or None,
+                num_state_slots_override=capacity.num_state_slots or None,
             )
             Manifest(self.facts, {name: getattr(resolved, name) for name in STORED_SETTINGS}).write(cache_dir)
 

@@ -7,10 +7,20 @@ import pytest
 
 from graphs import Limits
 from hpu_runtime import SamplingParams
+from hpu_runtime.core.cache_layout import CacheLayout
+from hpu_runtime.core.cache_spec import AttentionSpec, StateSpec
 from hpu_runtime.engine.block_pool import BlockPool
-from hpu_runtime.engine.scheduler import Request, Scheduler
+from hpu_runtime.engine.request import Request
+from hpu_runtime.engine.scheduler import Scheduler
 
 STOP = 0
+FORMS = {"full": {}, "window": {"window": 7}, "chunk": {"chunk": 10}, "cross": {"encoder_tokens": 9}}
+
+
+def make_layout(forms, limits):
+    state = StateSpec(1, 1, 1, 1, 2)
+    specs = [AttentionSpec(1, 1, 2, limits.block_size, **FORMS[form]) if form in FORMS else state for form in forms]
+    return CacheLayout(specs, limits, itemsize=2)
 
 
 def next_token(tokens):
@@ -18,48 +28,69 @@ def next_token(tokens):
 
 
 class Device:
-    """A slot holds the whole prefix that produced it."""
+    """A token's slot, or a state, holds the whole prefix that produced it."""
 
-    def __init__(self, limits, num_blocks):
-        self.limits, self.num_blocks = limits, num_blocks
-        self.slots, self.tables, self.tokens = {}, {}, {}
+    def __init__(self, layout, sizes):
+        self.layout, self.sizes = layout, sizes
+        self.slots, self.tables, self.tokens, self.states = {}, {}, {}, {}
 
     def run(self, step):
-        size = self.limits.block_size
-        assert step.counts.sum() <= self.limits.max_num_batched_tokens and (step.counts > 0).all()
-        assert len(set(step.rows)) == len(step.rows) and all(0 < row <= self.limits.max_num_seqs for row in step.rows)
+        limits = self.layout.limits
+        assert step.counts.sum() <= limits.max_num_batched_tokens and (step.counts > 0).all()
+        assert len(set(step.rows)) == len(step.rows) and all(0 < row <= limits.max_num_seqs for row in step.rows)
         for row in step.finished:
             del self.tokens[row]
         for request in step.added:
             assert request.row not in self.tokens
             self.tokens[request.row], self.tables[request.row] = request.token_ids.tolist(), {}
-        for new in step.new_blocks.values():
+        for group, new in step.new_blocks.items():
             for row, index, block in zip(new.rows, new.indices, new.ids, strict=True):
-                assert 0 < block <= self.num_blocks
-                self.tables[row][index] = block
-        sampled = {}
-        for row, start, count in zip(step.rows, step.starts, step.counts, strict=True):
-            tokens = self.tokens[row]
-            for position in range(start + count):
-                slot, prefix = (self.tables[row][position // size], position % size), tokens[: position + 1]
-                assert len(prefix) == position + 1
-                if position >= start:
-                    self.slots[slot] = prefix
-                assert self.slots[slot] == prefix
-            if start + count == len(tokens):
-                sampled[row] = next_token(tokens)
-                tokens.append(sampled[row])
+                assert 0 < block <= self.sizes[group]
+                self.tables[row][group, index] = block
+        pieces = list(zip(step.rows.tolist(), step.starts.tolist(), (step.starts + step.counts).tolist(), strict=True))
+        for group, spec in self.layout.paged.items():
+            self.attend(group, spec, pieces, {request.row for request in step.added})
+        for group in self.layout.specs.keys() - self.layout.paged.keys():
+            self.recur(step.state_slots[group], self.sizes[group], pieces)
+        sampled = {row: next_token(self.tokens[row]) for row, _, end in pieces if end == len(self.tokens[row])}
+        for row, token in sampled.items():
+            self.tokens[row].append(token)
         return sampled
 
+    def attend(self, group, spec, pieces, added):
+        size, written = spec.block_size, set()
+        for row, start, end in pieces:
+            assert end <= len(self.tokens[row])
+            oldest = max(0, start - 6) if spec.window else start // 10 * 10 if spec.chunk else 0
+            for position in range(spec.encoder_tokens) if spec.encoder_tokens else range(oldest, end):
+                slot = (group, self.tables[row][group, position // size], position % size)
+                content = (row, position) if spec.encoder_tokens else self.tokens[row][: position + 1]
+                if row in added if spec.encoder_tokens else position >= start:
+                    assert slot not in written
+                    self.slots[slot] = content
+                assert self.slots[slot] == content
+                written.add(slot)  # or read, which no later request of the step may spoil either
 
-def simulate(seed):
+    def recur(self, slots, size, pieces):
+        """All loads come before all stores, and no request stores where another loads."""
+        stores = [*slots.store, *slots.snapshots.values()]
+        assert len(set(stores)) == len(stores) and all(0 < slot <= size for slot in stores)
+        for (row, start, _), load, store in zip(pieces, slots.load, slots.store, strict=True):
+            assert not start or self.states[load] == self.tokens[row][:start]
+            assert load == store or load not in stores
+        for (row, _, end), store in zip(pieces, slots.store, strict=True):
+            self.states[store] = self.tokens[row][:end]
+        for (row, position), slot in slots.snapshots.items():
+            assert any(row == each and start < position < end for each, start, end in pieces)
+            self.states[slot] = self.tokens[row][:position]
+
+
+def simulate(seed, forms):
     random = np.random.default_rng(seed)
     limits = Limits(40, int(random.integers(1, 7)), int(random.integers(1, 50)), int(random.integers(2, 9)))
-    num_blocks = -(-40 // limits.block_size) + int(random.integers(0, 8))
-    scheduler, device = (
-        Scheduler(limits, num_blocks, ["group"], prefix_caching=seed % 4 > 0),
-        Device(limits, num_blocks),
-    )
+    layout = make_layout(forms, limits)
+    sizes = layout.sizes(layout.one_request_blocks + int(random.integers(0, 8)), int(random.integers(1, 12)))
+    scheduler, device = Scheduler(layout, sizes, prefix_caching=seed % 4 > 0), Device(layout, sizes)
     stems = random.integers(1, 23, (3, 30)).tolist()
     prompts = [stems[random.integers(3)][: random.integers(1, 30)] for _ in range(25)]
     requests = [Request(list(p), len(p), int(random.integers(len(p) + 1, 41)), SamplingParams()) for p in prompts]
@@ -80,7 +111,7 @@ def simulate(seed):
         if len(done) == len(requests):
             break
     assert len(done) == len(requests) and not scheduler.has_work
-    assert scheduler.pool.free == num_blocks
+    assert [cache.pool.free for cache in scheduler.caches] == list(sizes.values())
     for prompt, request in zip(prompts, requests, strict=True):
         expected = list(prompt)
         while len(expected) < request.max_length and expected[len(prompt) :][-1:] != [STOP]:
@@ -89,9 +120,43 @@ def simulate(seed):
     return preemptions, sum(request.cached_tokens for request in requests)
 
 
-def test_random_traffic_reads_only_what_was_written_and_gives_everything_back():
-    preemptions, hits = np.sum([simulate(seed) for seed in range(120)], axis=0)
-    assert preemptions > 100 and hits > 1000
+@pytest.mark.parametrize(
+    "forms", ["full", "window", "chunk", "state", "full window", "chunk full", "state full", "full cross"]
+)
+def test_random_traffic_reads_only_what_was_written_and_gives_everything_back(forms):
+    preemptions, hits = np.sum([simulate(seed, forms.split()) for seed in range(40)], axis=0)
+    assert hits > 300 and (preemptions > 10 or forms in ("state", "full cross"))
+
+
+def serve(scheduler, prompts, new_tokens=1):
+    requests = [Request(list(p), len(p), len(p) + new_tokens, SamplingParams()) for p in prompts]
+    for request in requests:
+        scheduler.add(request)
+    while scheduler.has_work:
+        for request in scheduler.schedule()[1].values():
+            request.token_ids += [1] * request.in_flight
+            request.in_flight = 0
+    return requests
+
+
+@pytest.mark.parametrize("forms", [["state"], ["state", "full"]])
+def test_a_next_turn_and_another_question_find_a_state(forms):
+    layout = make_layout(forms, Limits(1000, 4, 512, 16))
+    scheduler, document = Scheduler(layout, layout.sizes(200, 12), prefix_caching=True), list(range(400))
+    first, second = serve(scheduler, [document + [7] * 40, document + [8] * 40], new_tokens=70)
+    assert (first.cached_tokens, second.cached_tokens) == (0, 384)
+    [turn] = serve(scheduler, [first.token_ids + [9] * 5])
+    assert turn.cached_tokens == 496
+    serve(scheduler, [[token] * 300 for token in range(4)])
+    assert serve(scheduler, [first.token_ids])[0].cached_tokens == 0
+
+
+def test_window_layers_give_back_the_blocks_behind_them():
+    layout = make_layout(["full", "window"], Limits(4000, 4, 32, 4))
+    sizes = layout.sizes(2000, 0)
+    scheduler = Scheduler(layout, sizes, prefix_caching=True)
+    [request] = serve(scheduler, [range(3000)], new_tokens=500)
+    assert len(request.token_ids) == 3500 and list(sizes.values()) == [2000, 40]
 
 
 @pytest.mark.parametrize("size", [3, 10**9])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hpu_runtime.layers.activation import GATED_SILU
+from hpu_runtime.layers.activation import ACTIVATE
 from hpu_runtime.layers.linear import LINEAR
 from hpu_runtime.layers.norm import NORM
 from hpu_runtime.layers.rotary import ROTARY
@@ -54,10 +54,20 @@ def test_rotation_is_a_complex_product(choose, randn):
         assert_close(actual, torch.cat((product.real, product.imag), dim=-1))
 
 
-def test_gated_silu(choose, randn):
+@pytest.mark.parametrize(
+    ("kind", "formula"),
+    [
+        ("silu", lambda x: x / (1 + (-x).exp())),
+        ("gelu", lambda x: x * (1 + (x / 2**0.5).erf()) / 2),
+        ("gelu_tanh", lambda x: x * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2),
+        ("relu2", lambda x: x * x * (x > 0)),
+    ],
+)
+def test_activations_gated_and_plain(choose, randn, kind, formula):
     x = randn(3, 2 * 1100)
     gate, up = x.cpu().double().chunk(2, dim=1)
-    assert_close(choose(GATED_SILU)(x), gate / (1 + (-gate).exp()) * up)
+    assert_close(choose(ACTIVATE)(x, kind, True), formula(gate) * up)
+    assert_close(choose(ACTIVATE)(x, kind, False), formula(x.cpu().double()))
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from hpu_runtime import InputError
+from hpu_runtime.core.cache_spec import CacheFormat
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.loading.weights import load_weights
 from hpu_runtime.moe import (
     ExpertsSpec,
     ExpertWeights,
     FallbackExperts,
+    MlpConfig,
     MoE,
     MoeConfig,
     Projection,
@@ -77,8 +79,8 @@ def test_filler_wakes_no_further_expert(start, checkpoints, monkeypatch):
 
 def test_a_shared_expert_is_added_to_the_routed_ones(cpu_kernels):
     routing = RoutingConfig(num_experts=4, top_k=2, scoring="sigmoid", correction_bias=True)
-    config = MoeConfig(routing=routing, inner_size=8, layers=frozenset(), shared_inner_size=12)
-    layer = MoE(BuildContext(cpu_kernels, 16, 16), config, 10, "layer")
+    config = MoeConfig(routing=routing, inner_size=8, shared=MlpConfig(inner_size=12))
+    layer = MoE(BuildContext(cpu_kernels, CacheFormat(16, 16)), config, 10, "layer")
     load_weights(layer, cpu_kernels.platform, None, False)
     x, own = torch.randn(10, generator=torch.Generator().manual_seed(0)), layer.weights
 
@@ -88,7 +90,7 @@ def test_a_shared_expert_is_added_to_the_routed_ones(cpu_kernels):
 
     chosen = zip(*route_one((own.router @ x).double().numpy(), routing, own.bias.numpy()), strict=True)
     expected = sum(weight * mlp(own.up[expert], own.down[expert]) for weight, expert in chosen)
-    expected += mlp(layer.shared.gate_and_up.matmul.weight, layer.shared.down.matmul.weight)
+    expected += mlp(layer.shared.up.matmul.weight, layer.shared.down.matmul.weight)
     torch.testing.assert_close(layer(x[None])[0].double(), expected, atol=1e-5, rtol=0)
 
 

@@ -29,8 +29,8 @@ def test_a_copied_block_serves_as_context_and_tokens_stay_on_the_device(start, c
             more["new_blocks"] = dict.fromkeys(groups, NewBlocks([row], [0], [block]))
         return runner.execute(Step(*np.array([[row], [first], [count]]), **more))
 
-    step(2, 0, 11, block=31)
-    copies = dict.fromkeys(groups, tuple((31, target) for target in range(1, 11)))
+    step(2, 0, 11, block=7)
+    copies = dict.fromkeys(groups, tuple((7, target) for target in range(1, 11) if target != 7))
     waits = [step(4, 11, 1, block=10, block_copies=copies), step(4, 12, 1), step(4, 13, 1)]
     results = [wait() for wait in waits]
     output = [int(result.token_ids[0]) for result in results]

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from hpu_runtime.attention import Attention
+from hpu_runtime.core.cache_spec import AttentionSpec, CacheFormat
 from hpu_runtime.core.step import Batch
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.platforms.kernels import Kernels
@@ -31,8 +32,8 @@ class Rig:
         self, platform, kernels, lengths, *, block_size=16, window=None, heads=(6, 2, 24), dtype=torch.float32, spare=3
     ):
         self.platform, self.window, self.block_size, self.dtype, self.heads = platform, window, block_size, dtype, heads
-        context = BuildContext(Kernels(platform, dtype, kernels), block_size, max(lengths) + 1000)
-        self.layer = Attention(context, *heads, window=window)
+        context = BuildContext(Kernels(platform, dtype, kernels), CacheFormat(block_size, max(lengths)))
+        self.layer = Attention(context, AttentionSpec(*heads, block_size, window))
         self.builder = self.layer.builder()
         needed = [-(-length // block_size) for length in lengths]
         self.layer.allocate(1 + sum(needed) + spare)

@@ -8,6 +8,7 @@ from triton.runtime.jit import JITFunction
 from graphs import Bucket
 from hpu_runtime.attention import layer, triton_tiles
 from hpu_runtime.layers import triton_layers
+from hpu_runtime.layers.activation import ACTIVATIONS
 from hpu_runtime.moe import ExpertsSpec, ExpertWeights, Projection, Routing, triton_experts
 from hpu_runtime.platforms import open_platform
 from hpu_runtime.platforms.kernels import Kernels
@@ -45,7 +46,8 @@ if __name__ == "__main__":
     heads = x.view(4, 32, 128)
     triton_layers.TritonNorm.add_norm(x, x, 1.0, x[0], 1e-5)
     triton_layers.rotate(heads, heads[:, :8], x, x)
-    triton_layers.gated_silu(x)
+    for kind in ACTIVATIONS:
+        triton_layers.activate(x, kind, gated=kind != "relu2")
     truncate(scores, scores, scores, scores)
     triton_experts.triton_tiles.matmul_tiles = lambda *case: triton_experts.triton_tiles.Tiles(
         128, 128, 128, 8, 4, not case[-1], 64 * case[-1] or 32

@@ -1,0 +1,72 @@
+"""How a model's cache groups divide memory. Two numbers decide: `num_blocks` and `num_state_slots`."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable
+
+from graphs import Limits
+from hpu_runtime.core.cache_spec import AttentionSpec, CacheSpec, StateSpec
+
+# Beside full layers, the pool of window or chunk layers suits requests that are this many times their span.
+_USUAL_SPANS = 8
+_SNAPSHOTS_A_REQUEST = 2
+_FEWEST_SNAPSHOTS = 16
+
+
+class CacheLayout:
+    def __init__(self, layers: Iterable[CacheSpec], limits: Limits, itemsize: int) -> None:
+        """`layers` has an entry for each layer with a cache, and `itemsize` is that of the model's dtype."""
+        counts = Counter(layers)
+        self.limits = limits
+        self.specs = {spec.group: spec for spec in counts}
+        self.unit_bytes = {spec.group: count * spec.unit_bytes(itemsize) for spec, count in counts.items()}
+        self.paged = {group: spec for group, spec in self.specs.items() if isinstance(spec, AttentionSpec)}
+        self.state_bytes = sum(self.unit_bytes[spec.group] for spec in counts if isinstance(spec, StateSpec))
+        self._has_full = any(spec.block_span is None for spec in self.paged.values())
+        self._longest_blocks = -(-limits.max_model_len // limits.block_size)
+
+    def sizes(self, num_blocks: int, num_state_slots: int) -> dict[str, int]:
+        """The usable ids of each group's pool."""
+        return {
+            group: num_state_slots if isinstance(spec, StateSpec) else self._blocks(spec, num_blocks)
+            for group, spec in self.specs.items()
+        }
+
+    def paged_bytes(self, num_blocks: int) -> int:
+        return sum(self.unit_bytes[group] * size for group, size in self.sizes(num_blocks, 0).items())
+
+    def blocks_within(self, budget: int) -> int:
+        """The largest `num_blocks` whose attention caches fit `budget` bytes."""
+        most = 2**31 // self.limits.block_size - 1 if self.paged else 0  # slots are int32
+        return bisect_right(range(1, most + 1), budget, key=self.paged_bytes)
+
+    def slots_within(self, budget: int, prefix_caching: bool) -> int:
+        """A slot for each request and some for snapshots, in at most half of `budget` if attention needs the rest."""
+        if not self.state_bytes or budget < self.state_bytes:
+            return 0
+        requests = self.limits.max_num_seqs
+        wanted = requests + prefix_caching * max(_SNAPSHOTS_A_REQUEST * requests, _FEWEST_SNAPSHOTS)
+        return max(1, min(wanted, budget // (2 if self.paged else 1) // self.state_bytes))
+
+    @property
+    def one_request_blocks(self) -> int:
+        """The smallest `num_blocks` that serves a request of `max_model_len`."""
+        longest = self._longest_blocks
+        return max((min(spec.block_span or longest, longest) for spec in self.paged.values()), default=0)
+
+    def longest_request(self, num_blocks: int) -> int:
+        return (
+            self.limits.max_model_len if num_blocks >= self.one_request_blocks else num_blocks * self.limits.block_size
+        )
+
+    def _blocks(self, spec: AttentionSpec, num_blocks: int) -> int:
+        limits, span = self.limits, spec.block_span
+        if span is None or not self._has_full:
+            return num_blocks
+        if spec.encoder_tokens:
+            return span * min(limits.max_num_seqs, -(-num_blocks // self._longest_blocks))
+        one_step = -(-limits.max_num_batched_tokens // limits.block_size)
+        in_proportion = -(-num_blocks * span // min(_USUAL_SPANS * span, self._longest_blocks))
+        # As many again as requests can hold, so that finished prefixes stay for a while.
+        most = 2 * (limits.max_num_seqs * span + one_step)
+        return min(num_blocks, max(span + one_step, min(in_proportion, most)))

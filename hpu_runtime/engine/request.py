@@ -1,0 +1,28 @@
+"""A request, as the scheduler sees it."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from hpu_runtime.core.sampling_params import SamplingParams
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    token_ids: list[int]  # the prompt, then the output so far
+    prompt_length: int
+    max_length: int
+    params: SamplingParams
+    in_flight: int = 0  # tokens that have been scheduled for sampling and have not come back
+    cached_tokens: int | None = None  # the prefix hit when it first ran
+    row: int = 0  # 0 while it holds none
+    computed: int = 0
+    _keys: list[bytes] = field(default_factory=list)
+
+    def prefix_key(self, blocks: int, block_size: int) -> bytes:
+        """Names the content of the first so many blocks."""
+        keys = self._keys
+        for index in range(len(keys), blocks):
+            tokens = array("i", self.token_ids[index * block_size : (index + 1) * block_size])
+            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+        return keys[blocks - 1]

@@ -1,0 +1,58 @@
+"""A block of the decoder, built from its description."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig
+from hpu_runtime.core.mixer_config import AttentionConfig
+from hpu_runtime.core.model_config import ModelConfig, Sublayer
+from hpu_runtime.layers.context import BuildContext
+from hpu_runtime.layers.mlp import MLP
+from hpu_runtime.layers.norm import make_norm
+from hpu_runtime.models.pass_context import PassContext, Stream
+from hpu_runtime.models.self_attention import SelfAttention
+from hpu_runtime.moe import MoE
+
+
+class Block(nn.Module):
+    def __init__(self, context: BuildContext, model: ModelConfig, sublayers: Sequence[Sublayer], name: str) -> None:
+        super().__init__()
+        self.sublayers = nn.ModuleList(_Residual(context, model, each, name) for each in sublayers)
+
+    def forward(self, stream: Stream, context: PassContext) -> Stream:
+        for sublayer in self.sublayers:
+            stream = sublayer(stream, context)
+        return stream
+
+
+class _Residual(nn.Module):
+    def __init__(self, context: BuildContext, model: ModelConfig, sublayer: Sublayer, block: str) -> None:
+        super().__init__()
+        self._residual_scale = model.residual_scale
+        self.norm = make_norm(context, model.norm, f"{block}.{sublayer.norm}", model.hidden_size)
+        self.body = _build(context, model, sublayer, block)
+        self.post_norm: nn.Module = nn.Identity()
+        if sublayer.post_norm:
+            self.post_norm = make_norm(context, model.norm, f"{block}.{sublayer.post_norm}", model.hidden_size)
+
+    def forward(self, stream: Stream, context: PassContext) -> Stream:
+        x, residual = self.norm.of_sum(*stream, self._residual_scale)
+        return self.post_norm(self._run(x, context)), residual
+
+    def _run(self, x: Tensor, context: PassContext) -> Tensor:
+        if isinstance(self.body, MLP):
+            return self.body(x)
+        if isinstance(self.body, MoE):
+            return self.body(x, context.twins)
+        return self.body(x, context)
+
+
+def _build(context: BuildContext, model: ModelConfig, sublayer: Sublayer, block: str) -> nn.Module:
+    config, name = sublayer.body, f"{block}.{sublayer.name}"
+    if isinstance(config, MlpConfig):
+        return MLP(context, config, model.hidden_size, name)
+    if isinstance(config, MoeConfig):
+        return MoE(context, config, model.hidden_size, block)
+    assert isinstance(config, AttentionConfig)
+    return SelfAttention(context, config, model, name)

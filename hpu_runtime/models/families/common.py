@@ -1,0 +1,93 @@
+"""The keys that most families spell alike, in the configs of transformers 4 and 5."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig, RoutingConfig
+from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.core.mixer_config import AttentionConfig, MixerConfig
+from hpu_runtime.core.model_config import ModelConfig, NormConfig, Sublayer
+from hpu_runtime.core.rope_config import RopeConfig
+from hpu_runtime.core.settings import MOST_TOKENS
+
+MOST_LAYERS = 1024
+
+
+def read_layers(file: JsonFile) -> int:
+    return file.integer("num_hidden_layers", most=MOST_LAYERS)
+
+
+def read_model(file: JsonFile, blocks: Iterable[Sequence[Sublayer]], max_positions: int, **more: Any) -> ModelConfig:
+    """`more` sets fields of the result."""
+    dtype = file.values.get("dtype") or file.values.get("torch_dtype")
+    config = ModelConfig(
+        vocab_size=file.integer("vocab_size", most=MOST_TOKENS),
+        hidden_size=file.integer("hidden_size"),
+        blocks=tuple(map(tuple, blocks)),
+        norm=NormConfig(file.number("rms_norm_eps", 1e-6)),
+        tie_word_embeddings=file.flag("tie_word_embeddings"),
+        max_positions=max_positions,
+        dtype=dtype if isinstance(dtype, str) else None,
+    )
+    return replace(config, **more)
+
+
+def read_heads(file: JsonFile, bias: bool = False) -> AttentionConfig:
+    """Attention without positions."""
+    heads = file.integer("num_attention_heads")
+    kv_heads = file.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise InputError(
+            f"{file.name} has {heads} attention heads and {kv_heads} key-value heads; "
+            "num_attention_heads must be a multiple of num_key_value_heads"
+        )
+    head_dim = file.integer("head_dim", file.integer("hidden_size") // heads)
+    return AttentionConfig(num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim, qkv_bias=bias, output_bias=bias)
+
+
+def read_attention(
+    file: JsonFile, positions: int, theta: float = 1e4, bias: bool = False, share: float | None = None
+) -> tuple[AttentionConfig, int]:
+    """Rotary attention, and the positions that it serves. `positions`, `theta` and `share` are defaults."""
+    heads = read_heads(file, bias)
+    rope = RopeConfig.read(file, heads.head_dim, positions, theta, share)
+    return replace(heads, rope=rope), rope.max_positions
+
+
+def read_windows(file: JsonFile, attention: AttentionConfig, first_window_layer: int = 0) -> list[AttentionConfig]:
+    """Each layer's attention, with its sliding window. `layer_types` decides where the config has it."""
+    layers = read_layers(file)
+    # Only here does a null differ from an absent key: it turns the default window off.
+    window = None if file.values.get("sliding_window", 1) is None else file.integer("sliding_window", 4096)
+    slides = [layer >= first_window_layer for layer in range(layers)]
+    if file.has("layer_types"):
+        types = file.one_a_layer("layer_types", ["full_attention", "sliding_attention"], layers)
+        slides = [each == "sliding_attention" for each in types]
+    return [replace(attention, window=window) if each else attention for each in slides]
+
+
+def read_mlp(file: JsonFile, size_key: str = "intermediate_size", bias: bool = False) -> MlpConfig:
+    file.choice("hidden_act", ["silu", "swish"], "silu")
+    return MlpConfig(inner_size=file.integer(size_key), bias=bias)
+
+
+def read_experts(file: JsonFile, size_key: str = "intermediate_size", **routing: Any) -> MoeConfig:
+    experts = file.integer(file.spelling("num_local_experts", "num_experts", "n_routed_experts"))
+    return MoeConfig(
+        routing=RoutingConfig(num_experts=experts, top_k=file.integer("num_experts_per_tok"), **routing),
+        inner_size=read_mlp(file, size_key).inner_size,
+    )
+
+
+def usual_block(
+    mixer: MixerConfig, feed_forward: MlpConfig | MoeConfig, mixer_name: str = "self_attn", mlp_name: str = "mlp"
+) -> tuple[Sublayer, Sublayer]:
+    return Sublayer("input_layernorm", mixer_name, mixer), Sublayer("post_attention_layernorm", mlp_name, feed_forward)
+
+
+def text_part(file: JsonFile) -> JsonFile:
+    """The language model's config, within a multimodal one or alone."""
+    outer = {key: file.values[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if file.has(key)}
+    return file.section("text_config").with_defaults(**outer) if file.has("text_config") else file

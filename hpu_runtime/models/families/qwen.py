@@ -1,0 +1,46 @@
+"""Qwen2, Qwen3 and Qwen3-MoE."""
+
+from dataclasses import replace
+
+from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.core.mixer_config import AttentionConfig
+from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.models.families import common
+
+_POSITIONS = 32_768
+
+
+def qwen2(file: JsonFile) -> ModelConfig:
+    attention, positions = common.read_attention(file, _POSITIONS)
+    return _dense(file, replace(attention, qkv_bias=True), positions)
+
+
+def qwen3(file: JsonFile) -> ModelConfig:
+    return _dense(file, *_normed_attention(file.with_defaults(head_dim=128)))
+
+
+def qwen3_moe(file: JsonFile) -> ModelConfig:
+    attention, positions = _normed_attention(file)
+    experts = common.read_experts(file, "moe_intermediate_size", renormalize=file.flag("norm_topk_prob"))
+    step, dense, mlp = file.integer("decoder_sparse_step", 1), file.items("mlp_only_layers"), common.read_mlp(file)
+    blocks = [
+        common.usual_block(each, mlp if layer in dense or (layer + 1) % step else experts)
+        for layer, each in enumerate(_each_layer(file, attention, 0))
+    ]
+    return common.read_model(file, blocks, positions)
+
+
+def _normed_attention(file: JsonFile) -> tuple[AttentionConfig, int]:
+    attention, positions = common.read_attention(file, _POSITIONS, bias=file.flag("attention_bias"))
+    return replace(attention, qk_norm="learned"), positions
+
+
+def _dense(file: JsonFile, attention: AttentionConfig, positions: int) -> ModelConfig:
+    layers, mlp = _each_layer(file, attention, file.integer("max_window_layers", 28, 0)), common.read_mlp(file)
+    return common.read_model(file, [common.usual_block(each, mlp) for each in layers], positions)
+
+
+def _each_layer(file: JsonFile, attention: AttentionConfig, first_window_layer: int) -> list[AttentionConfig]:
+    if file.flag("use_sliding_window"):
+        return common.read_windows(file, attention, first_window_layer)
+    return [attention] * common.read_layers(file)

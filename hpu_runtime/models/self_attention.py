@@ -1,0 +1,49 @@
+"""The attention sublayer: projections, norms and positions around `Attention`."""
+
+from torch import Tensor, nn
+
+from hpu_runtime.attention import Attention
+from hpu_runtime.core.mixer_config import AttentionConfig
+from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.layers.context import BuildContext
+from hpu_runtime.layers.linear import Linear
+from hpu_runtime.layers.norm import RMSNorm, make_norm
+from hpu_runtime.layers.rotary import Rotation
+from hpu_runtime.models.pass_context import PassContext
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, context: BuildContext, config: AttentionConfig, model: ModelConfig, name: str) -> None:
+        super().__init__()
+        self._heads = [config.num_heads, config.num_kv_heads, config.num_kv_heads]
+        self._side_by_side = len(config.inputs) == 1
+        self._temperature = config.temperature
+        size = config.head_dim
+        widths = [sum(self._heads)] if self._side_by_side else self._heads
+        parts = {f"{name}.{part}": heads * size for part, heads in zip(config.inputs, widths, strict=True)}
+        biased = config.qkv_bias and (config.key_has_bias or list(parts)[::2])
+        self.qkv = Linear(context, model.hidden_size, parts, biased)
+        self.query_norm, self.key_norm = (_head_norm(context, config, model, f"{name}.{part}_norm") for part in "qk")
+        self._rope = repr(config.rope)
+        self._rotate = config.rope and Rotation(context, config.rope)
+        self.attend = Attention(context, config.cache_spec(context.cache), config.scale)
+        output = {f"{name}.{config.output}": model.hidden_size}
+        self.output = Linear(context, config.num_heads * size, output, config.output_bias)
+
+    def forward(self, x: Tensor, context: PassContext) -> Tensor:
+        heads = self.qkv(x).unflatten(1, (sum(self._heads), -1))
+        query, key, value = heads.unflatten(1, (-1, 3)).unbind(2) if self._side_by_side else heads.split(self._heads, 1)
+        query, key = self.query_norm(query), self.key_norm(key)
+        if self._rotate:
+            query, key = self._rotate(query, key, *context.angles[self._rope])
+        if self._temperature:
+            period, growth = self._temperature
+            factors = 1 + growth * ((context.positions + 1) // period).float().log1p()
+            query = (query * factors[:, None, None]).to(query.dtype)
+        return self.output(self.attend(query, key, value, context.metadata).flatten(1))
+
+
+def _head_norm(context: BuildContext, config: AttentionConfig, model: ModelConfig, name: str) -> nn.Module:
+    if config.qk_norm == "plain":
+        return RMSNorm(context, None, config.head_dim, model.norm.eps)
+    return make_norm(context, model.norm, name, config.head_dim) if config.qk_norm else nn.Identity()
