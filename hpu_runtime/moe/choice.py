@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from hpu_runtime.moe.experts import Experts
-from hpu_runtime.moe.routing import Routing
-from hpu_runtime.moe.spec import ExpertsSpec, ExpertWeights, Projection
-from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, Trial, triton_objection
+from hpu_runtime.moe.spec import ExpertsSpec
+from hpu_runtime.moe.trial import TRIAL
+from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, triton_objection
 
 Factory = Callable[[ExpertsSpec, Kernels], Experts]
 
@@ -23,21 +20,6 @@ def _implementation(target: str, needs_triton: bool = False, label: str = "") ->
     return replace(plain, objection=objection)
 
 
-def _trial_spec(spec: ExpertsSpec) -> ExpertsSpec:
-    return ExpertsSpec(num_experts=4, top_k=2, hidden_size=spec.hidden_size, inner_size=128, activation=spec.activation)
-
-
-def _trial_inputs(spec: ExpertsSpec, dtype: torch.dtype, generator: torch.Generator) -> list[Tensor]:
-    shapes = (6, spec.hidden_size), *_trial_spec(spec).weight_shapes
-    x, up, down = (torch.randn(shape, generator=generator) for shape in shapes)
-    factors, ids = torch.rand(6, 4, generator=generator).topk(2)
-    return [x.to(dtype), (up * spec.hidden_size**-0.5).to(dtype), down.to(dtype), factors, ids.int()]
-
-
-def _trial_call(experts: Experts, x: Tensor, up: Tensor, down: Tensor, factors: Tensor, ids: Tensor) -> Tensor:
-    return experts(x, ExpertWeights(Projection(up), Projection(down)), Routing(factors, ids))
-
-
 EXPERTS: Operation[Factory] = Operation(
     "moe",
     {
@@ -48,7 +30,7 @@ EXPERTS: Operation[Factory] = Operation(
         "ragged": _implementation("static_experts:RaggedExperts"),
         "static": _implementation("static_experts:StaticExperts"),
     },
-    Trial(_trial_inputs, _trial_call, bind=lambda factory, spec, kernels: factory(_trial_spec(spec), kernels)),
+    TRIAL,
 )
 
 

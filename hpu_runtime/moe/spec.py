@@ -55,7 +55,8 @@ class ExpertsSpec:
             raise InputError(f"block scales need sizes that are multiples of {fp8.BLOCK}; use channel scales")
 
     def __str__(self) -> str:
-        return f"{self.top_k} of {self.num_experts} experts, {self.hidden_size} by {self.inner_size}"
+        sizes = f"{self.top_k} of {self.num_experts} experts, {self.hidden_size} by {self.inner_size}"
+        return f"{sizes}, {self.scheme}" if self.scheme else sizes
 
     @property
     def local_experts(self) -> int:

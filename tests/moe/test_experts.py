@@ -7,6 +7,7 @@ import torch
 
 from hpu_runtime import InputError
 from hpu_runtime.moe import Experts, ExpertsSpec, ExpertWeights, FallbackExperts, Projection, Routing, choose_experts
+from hpu_runtime.moe.choice import EXPERTS
 from hpu_runtime.moe.static_experts import StaticExperts
 from hpu_runtime.platforms.kernels import Kernels
 from hpu_runtime.quantization import fp8
@@ -41,7 +42,7 @@ def build(platform, implementation, monkeypatch):
         try:
             return choose_experts(spec, kernels)
         except InputError as refusal:
-            if implementation in ("static", "tiled", "ragged"):
+            if implementation in ("static", "tiled", "ragged") or "self-check" in str(refusal):
                 raise
             pytest.skip(str(refusal))
 
@@ -246,3 +247,46 @@ def test_the_static_form_follows_the_routed_tokens_where_that_is_cheaper(platfor
     spec = ExpertsSpec(num_experts=128, top_k=8, hidden_size=2048, inner_size=768)
     experts = StaticExperts(spec, Kernels(platform, torch.bfloat16))
     assert ["tiles" in experts.select(tokens)[1] for tokens in (1, 16, 4096)] == [True, False, True]
+
+
+def with_up(weights, **changes):
+    return replace(weights, up=replace(weights.up, **changes))
+
+
+# Each alters the weights or routing that an implementation is given.
+FAULTS = {
+    "inverted scales": lambda spec, w, r: (with_up(w, scale=1 / w.up.scale), r),
+    "another expert's scales": lambda spec, w, r: (with_up(w, scale=w.up.scale.flip(0)), r),
+    "another row's scales": lambda spec, w, r: (with_up(w, scale=w.up.scale.flip(1)), r),
+    "only 64 experts": lambda spec, w, r: (w, Routing(r.weights, r.ids.clamp(max=63))),
+    "a range that starts at 0": lambda spec, w, r: (
+        w,
+        Routing(r.weights, (r.ids - (1 if spec.expert_map else 0)).clamp(min=0)),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "fault"),
+    [
+        ({"scheme": Fp8Scheme("tensor")}, "inverted scales"),
+        ({"scheme": Fp8Scheme("tensor")}, "another expert's scales"),
+        ({"scheme": Fp8Scheme("channel")}, "another row's scales"),
+        ({"scheme": Fp8Scheme("block")}, "another row's scales"),
+        ({"num_experts": 65, "hidden_size": 16}, "only 64 experts"),
+        ({"expert_map": (-1, 0, 1, -1, -1)}, "a range that starts at 0"),
+    ],
+    ids=str,
+)
+def test_the_self_check_replaces_faulty_experts(platform, monkeypatch, caplog, changes, fault):
+    spec, name = replace(WIDE, **changes), {"cpu": "ragged", "cuda": "cuda", "hpu": "hpu"}[platform.name]
+    best = EXPERTS.implementations[name].load()
+    apply = best.apply
+    assert type(choose_experts(spec, Kernels(platform, torch.bfloat16, checks=True))) is best
+    monkeypatch.setattr(
+        best, "apply", lambda self, x, w, r, *rest: apply(self, x, *FAULTS[fault](self.spec, w, r), *rest)
+    )
+    if platform.name == "hpu":
+        torch.compiler.reset()  # or the trace of the sound method would run again
+    assert type(choose_experts(spec, Kernels(platform, torch.bfloat16, checks=True))) is not best
+    assert f"{spec.scheme or spec}) failed the self-check: it differs" in caplog.text
