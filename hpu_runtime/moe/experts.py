@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.moe.routing import Routing
-from hpu_runtime.moe.spec import ACTIVATIONS, ExpertsSpec, ExpertWeights
+from hpu_runtime.moe.spec import ACTIVATIONS, DTYPES, ExpertsSpec, ExpertWeights, require_tensor
 from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.quantization import fp8
 
 WorkspaceShapes = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 Workspace = Mapping[str, Tensor]
@@ -17,7 +19,7 @@ Workspace = Mapping[str, Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Support:
-    dtypes: Collection[torch.dtype] = (torch.bfloat16, torch.float16, torch.float32)
+    dtypes: Collection[torch.dtype] = DTYPES
     activations: Collection[str] = tuple(ACTIVATIONS)
     fp8_weights: Collection[str] = ("tensor", "channel", "block")
     fp8_activations: Collection[str] = ("dynamic", "static")
@@ -78,7 +80,10 @@ class Experts(ABC):
 
     def __call__(self, x: Tensor, weights: ExpertWeights, routing: Routing, x_scale: Tensor | None = None) -> Tensor:
         """[tokens, hidden] to the same, a chunk at a time. Experts on other ranks add nothing."""
+        self._check(x, weights, routing, x_scale)
         tokens, outputs = x.shape[0], []
+        if tokens == 0:
+            return x.new_empty(x.shape, dtype=self.dtype)
         step = self.spec.chunk_tokens if self.support.chunking else tokens
         for start in range(0, tokens, step):
             part = slice(start, min(start + step, tokens))
@@ -89,6 +94,30 @@ class Experts(ABC):
             out = self.apply(x[part], weights, own, workspace, None if x_scale is None else x_scale[part])
             outputs.append(out if self.sums else self.weigh_and_sum(out, own))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _check(self, x: Tensor, weights: ExpertWeights, routing: Routing, x_scale: Tensor | None) -> None:
+        """Kernels take their sizes from the spec, and would read past a tensor that is smaller. No value is read."""
+        spec, scheme = self.spec, self.spec.scheme
+        tokens = x.shape[:-1].numel()
+        require_tensor(
+            "the experts' input", x, (tokens, spec.hidden_size), fp8.FP8 if spec.quantized_input else self.dtype
+        )
+        require_tensor("routing.weights", routing.weights, (tokens, spec.top_k), *DTYPES)
+        require_tensor("routing.ids", routing.ids, (tokens, spec.top_k), torch.int32, torch.int64)
+        if scheme is not None and spec.quantized_input:
+            groups = spec.hidden_size // scheme.activation_group(spec.hidden_size)
+            require_tensor("x_scale", x_scale, (tokens, groups), torch.float32)
+        elif x_scale is not None:
+            raise InputError("x_scale is given, but the spec's input is not fp8; remove it, or set quantized_input")
+        for name, projection, shape in zip(("up", "down"), (weights.up, weights.down), spec.weight_shapes, strict=True):
+            require_tensor(f"the {name} weight", projection.weight, shape, fp8.FP8 if scheme else self.dtype)
+            if not projection.weight.is_contiguous():
+                raise InputError(f"the {name} weight is not contiguous; pass it through ExpertWeights.place")
+            if scheme is not None:
+                scale_shape = shape[0], *scheme.scale_shape(*shape[1:])
+                require_tensor(f"the {name} weight's scale", projection.scale, scale_shape, torch.float32)
+                if scheme.activations == "static":
+                    require_tensor(f"the {name} weight's input_scale", projection.input_scale, (), torch.float32)
 
     def local_ids(self, ids: Tensor) -> Tensor:
         """Indices into the weights. An expert on another rank gets the one past the last."""

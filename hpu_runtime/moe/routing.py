@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.feed_forward_config import RoutingConfig
 
 
@@ -15,6 +16,13 @@ class Routing(NamedTuple):
 
 def route(logits: Tensor, config: RoutingConfig, bias: Tensor | None = None, twins: Tensor | None = None) -> Routing:
     """`twins` gives each real token its own index, and filler that of a real one: it then wakes no further expert."""
+    if logits.shape[1:] != (config.num_experts,):
+        raise InputError(f"the router's logits are {list(logits.shape)}; give [tokens, {config.num_experts}]")
+    if bias is not None and not config.correction_bias:
+        raise InputError("the router is given a bias that its config does not use; remove it, or set correction_bias")
+    if config.correction_bias and (bias is None or bias.shape != (config.num_experts,)):
+        found = None if bias is None else list(bias.shape)
+        raise InputError(f"the router's bias is {found}; give [{config.num_experts}], or unset correction_bias")
     if twins is not None:
         logits = logits.index_select(0, twins)
     logits = logits.float().nan_to_num()

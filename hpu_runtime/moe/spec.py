@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpu_runtime.core.errors import InputError, require_choice, require_int
+from hpu_runtime.core.errors import InputError, require_choice, require_flag, require_int
 from hpu_runtime.platforms import Platform
 from hpu_runtime.quantization import fp8
 
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Each takes the first projection, which a gated one splits into gate and up. GELU is the tanh form, as on Gaudi.
 ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "silu": lambda x: F.silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
@@ -38,7 +40,16 @@ class ExpertsSpec:
         require_int("top_k", self.top_k, 1, self.num_experts)
         require_choice("the experts' activation", self.activation, ACTIVATIONS)
         require_choice("the experts' parallel layout", self.parallel, ["replicated", "all-to-all"])
+        for name in ("weights_on_input", "quantized_input"):
+            require_flag(name, getattr(self, name))
+        if not isinstance(self.scheme, fp8.Fp8Scheme | None):
+            raise InputError(f"scheme is {self.scheme!r}; give an Fp8Scheme, or None")
         if self.expert_map is not None:
+            given = self.expert_map.tolist() if isinstance(self.expert_map, Tensor) else self.expert_map
+            for index in given:
+                require_int("an entry of expert_map", index, -1)
+            # A spec is the key of its choice, so a list or a tensor cannot stay.
+            object.__setattr__(self, "expert_map", tuple(map(int, given)))
             here = sorted(index for index in self.expert_map if index != -1)
             if len(self.expert_map) != self.num_experts or not here or here != list(range(len(here))):
                 raise InputError(
@@ -88,13 +99,13 @@ class ExpertWeights:
 
     @classmethod
     def place(cls, spec: ExpertsSpec, platform: Platform, up: Projection, down: Projection) -> "ExpertWeights":
-        """Check them against the spec, and put them on the device."""
+        """Check them against the spec, and put them on the device. Unquantised ones keep their dtype."""
         placed = []
         for name, given, shape in zip(("up", "down"), (up, down), spec.weight_shapes, strict=True):
             weight, scale, input_scale, scheme = given.weight, given.scale, given.input_scale, spec.scheme
-            if weight.shape != shape or (weight.dtype == fp8.FP8) != (scheme is not None):
-                kind = fp8.FP8 if scheme else "unquantised"
-                raise InputError(f"the {name} weight is {weight.dtype} {list(weight.shape)}; give {kind} {list(shape)}")
+            require_tensor(f"the {name} weight", weight, shape, *((fp8.FP8,) if scheme else DTYPES))
+            if not _is_finite(weight):
+                raise InputError(f"the {name} weight has a NaN or an infinity; check its source and any cast of it")
             static = scheme is not None and scheme.activations == "static"
             if (scale is not None and scheme is None) or (input_scale is not None and not static):
                 raise InputError(f"the {name} weight has a scale that its scheme does not use; remove it")
@@ -109,3 +120,16 @@ class ExpertWeights:
             scales = (None if each is None else each.to(platform.device).contiguous() for each in (scale, input_scale))
             placed.append(Projection(weight.to(platform.device).contiguous(), *scales))
         return cls(*placed)
+
+
+def require_tensor(name: str, tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
+    if tensor is None or tensor.shape != shape or tensor.dtype not in dtypes:
+        found = None if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+        raise InputError(f"{name} is {found}; give {' or '.join(map(str, dtypes))} {list(shape)}")
+
+
+def _is_finite(weight: Tensor) -> bool:
+    """By reductions alone, as a mask of the weights could take gigabytes."""
+    if weight.dtype == fp8.FP8:  # it has no infinities, and its NaNs are the bytes 0x7F and 0xFF
+        return bool(weight.view(torch.int8).max() < 0x7F and weight.view(torch.uint8).max() < 0xFF)
+    return bool(weight.min().isfinite() and weight.max().isfinite())

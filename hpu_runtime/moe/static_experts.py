@@ -96,6 +96,7 @@ class RaggedExperts(_TorchExperts):
     def objection(self) -> str | None:
         return cpu_objection(self.kernels) or super().objection()
 
+    @torch.no_grad()  # autograd refuses the writes into parts of `rows`
     def apply(
         self, x: Tensor, weights: ExpertWeights, routing: Routing, workspace: Workspace, x_scale: Tensor | None = None
     ) -> Tensor:

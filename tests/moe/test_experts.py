@@ -6,9 +6,20 @@ import pytest
 import torch
 
 from hpu_runtime import InputError
-from hpu_runtime.moe import Experts, ExpertsSpec, ExpertWeights, FallbackExperts, Projection, Routing, choose_experts
+from hpu_runtime.moe import (
+    Experts,
+    ExpertsSpec,
+    ExpertWeights,
+    FallbackExperts,
+    Projection,
+    Routing,
+    RoutingConfig,
+    choose_experts,
+    route,
+)
 from hpu_runtime.moe.choice import EXPERTS
 from hpu_runtime.moe.static_experts import StaticExperts
+from hpu_runtime.platforms import open_platform
 from hpu_runtime.platforms.kernels import Kernels
 from hpu_runtime.quantization import fp8
 from hpu_runtime.quantization.fp8 import Fp8Scheme
@@ -139,6 +150,7 @@ def test_odd_sizes_empty_experts_and_crowded_ones(build, tokens):
         {"chunk_tokens": 4},
         {"hidden_size": 33, "inner_size": 21},
         {"expert_map": (2, -1, 0, -1, -1, 1, -1)},
+        {"expert_map": [-1, 0, 1, 2, 3, 4, -1]},
     ],
     ids=str,
 )
@@ -290,3 +302,99 @@ def test_the_self_check_replaces_faulty_experts(platform, monkeypatch, caplog, c
         torch.compiler.reset()  # or the trace of the sound method would run again
     assert type(choose_experts(spec, Kernels(platform, torch.bfloat16, checks=True))) is not best
     assert f"{spec.scheme or spec}) failed the self-check: it differs" in caplog.text
+
+
+def on_the_cpu(spec):
+    """Experts, and the arguments of a good call."""
+    platform = open_platform("cpu")
+    x, *routing = random_inputs(spec, 5, torch.float32, 0)
+    weights = ExpertWeights.place(spec, platform, *random_weights(spec, torch.float32)[0])
+    arguments = {"x": x, "weights": weights, "routing": Routing(*routing)}
+    return choose_experts(spec, Kernels(platform, torch.float32)), arguments
+
+
+STATIC_FP8 = {"scheme": Fp8Scheme("channel", "static")}
+
+
+@pytest.mark.parametrize(
+    ("changes", "name", "spoil", "message"),
+    [
+        ({}, "x", lambda x: x[:, :40], r"input is .*\[5, 40\]; give .*\[5, 48\]"),
+        ({}, "x", lambda x: x[None], r"input is .*\[1, 5, 48\]; give .*\[5, 48\]"),
+        ({}, "x", lambda x: x.half(), "float16 .*; give torch.float32"),
+        ({}, "x", lambda x: x[:3], r"routing.weights is .*; give .*\[3, 3\]"),
+        ({}, "routing", lambda r: Routing(r.weights, r.ids[:, :2]), r"routing.ids is .*\[5, 2\]"),
+        ({}, "routing", lambda r: Routing(r.ids, r.weights), "routing.weights is torch.int32"),
+        ({}, "x_scale", lambda _: torch.ones(5, 1), "set quantized_input"),
+        ({}, "weights", lambda w: with_up(w, weight=w.up.weight[:4]), r"up weight is .*\[4, 160, 48\]"),
+        ({}, "weights", lambda w: with_up(w, weight=w.up.weight.half()), "up weight is torch.float16"),
+        ({}, "weights", lambda w: with_up(w, weight=w.up.weight.mT.contiguous().mT), "not contiguous"),
+        (STATIC_FP8, "weights", lambda w: with_up(w, scale=None), "weight's scale is None"),
+        (STATIC_FP8, "weights", lambda w: with_up(w, input_scale=None), "input_scale is None"),
+        ({**STATIC_FP8, "quantized_input": True}, "x", lambda x: x.to(fp8.FP8), r"x_scale is None; .*\[5, 1\]"),
+    ],
+)
+def test_a_call_that_does_not_fit_the_spec_is_refused(changes, name, spoil, message):
+    experts, arguments = on_the_cpu(replace(SPEC, **changes))
+    with pytest.raises(InputError, match=message):
+        experts(**arguments | {name: spoil(arguments.get(name))})
+
+
+def test_no_tokens_give_no_rows():
+    experts, arguments = on_the_cpu(SPEC)
+    none = Routing(*(part[:0] for part in arguments["routing"]))
+    assert experts(arguments["x"][:0], arguments["weights"], none).shape == (0, 48)
+
+
+def test_an_input_may_require_gradients():
+    experts, arguments = on_the_cpu(SPEC)
+    expected = experts(**arguments)
+    arguments["x"].requires_grad_()
+    assert torch.equal(experts(**arguments), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "message"),
+    [
+        (torch.int8, 1, "int8 .*; give torch.bfloat16 or"),
+        (torch.float8_e5m2, 1, "e5m2 .*; give"),
+        (torch.bfloat16, -torch.inf, "NaN or an infinity"),
+        (torch.float32, torch.nan, "NaN or an infinity"),
+        (fp8.FP8, torch.nan, "NaN or an infinity"),
+        (fp8.FP8, -torch.nan, "NaN or an infinity"),
+    ],
+    ids=str,
+)
+def test_weights_of_the_wrong_kind_or_range_are_refused(platform, dtype, value, message):
+    spec = replace(SPEC, scheme=Fp8Scheme("tensor") if dtype == fp8.FP8 else None)
+    (up, down), _ = random_weights(spec, torch.float32)
+    weight = down.weight.float()
+    weight[3, 2, 1] = value
+    with pytest.raises(InputError, match=f"down weight .*{message}"):
+        ExpertWeights.place(spec, platform, up, replace(down, weight=weight.to(dtype)))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"scheme": "block"}, {"expert_map": (0.0,) + (-1,) * 6}, {"weights_on_input": "no"}], ids=str
+)
+def test_a_spec_of_the_wrong_types_is_refused(changes):
+    with pytest.raises(InputError, match=next(iter(changes))):
+        replace(SPEC, **changes)
+
+
+def test_an_expert_map_may_be_a_tensor():
+    assert replace(SPEC, expert_map=torch.arange(7)).expert_map == tuple(range(7))
+
+
+@pytest.mark.parametrize(
+    ("experts", "biased", "bias", "message"),
+    [
+        (9, False, None, r"logits are \[5, 9\]; give \[tokens, 4\]"),
+        (4, False, torch.ones(4), "set correction_bias"),
+        (4, True, None, r"bias is None; give \[4\]"),
+        (4, True, torch.ones(5, 1), r"bias is \[5, 1\]"),
+    ],
+)
+def test_routing_that_does_not_fit_its_config_is_refused(experts, biased, bias, message):
+    with pytest.raises(InputError, match=message):
+        route(torch.ones(5, experts), RoutingConfig(num_experts=4, top_k=2, correction_bias=biased), bias)
