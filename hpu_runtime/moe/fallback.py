@@ -1,17 +1,26 @@
 """Two implementations behind one: the primary, unless it cannot run or a bucket suits the fallback better."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hpu_runtime.core.errors import InputError
-from hpu_runtime.moe.experts import Experts, Workspace, WorkspaceShapes
+from hpu_runtime.moe.experts import Experts, Support, Workspace, WorkspaceShapes
 from hpu_runtime.moe.routing import Routing
 from hpu_runtime.moe.spec import ExpertsSpec, ExpertWeights
 from hpu_runtime.platforms.kernels import Kernels
 
 _SM100_TRITON_TOKENS = 8
+
+
+def _either(first: Support, second: Support) -> Support:
+    def union(name: str) -> Any:
+        one, other = getattr(first, name), getattr(second, name)
+        return one or other if isinstance(one, bool) else tuple(dict.fromkeys((*one, *other)))
+
+    return Support(**{field.name: union(field.name) for field in fields(Support)})
 
 
 class FallbackExperts(Experts):
@@ -20,6 +29,7 @@ class FallbackExperts(Experts):
     def __init__(self, primary: Experts, fallback: Experts) -> None:
         for what, first, second in (
             ("the case that they serve", primary.spec, fallback.spec),
+            ("the dtype", primary.dtype, fallback.dtype),
             ("the activation layout", primary.layout, fallback.layout),
             ("whether they sum the experts' outputs", primary.sums, fallback.sums),
         ):
@@ -28,8 +38,10 @@ class FallbackExperts(Experts):
         super().__init__(primary.spec, primary.kernels)
         self.primary, self.fallback = primary, fallback
         self.name, self.layout, self.sums = f"{primary.name} or {fallback.name}", primary.layout, primary.sums
-        self.support = replace(primary.support, chunking=primary.support.chunking and fallback.support.chunking)
         self._objections = primary.objection(), fallback.objection()
+        running = (half for half, objection in zip((primary, fallback), self._objections, strict=True) if not objection)
+        chunking = all(half.support.chunking for half in running)
+        self.support = replace(_either(primary.support, fallback.support), chunking=chunking)
 
     def objection(self) -> str | None:
         first, second = self._objections

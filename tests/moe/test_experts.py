@@ -14,6 +14,7 @@ from hpu_runtime.moe import (
     Projection,
     Routing,
     RoutingConfig,
+    Support,
     choose_experts,
     route,
 )
@@ -398,3 +399,16 @@ def test_an_expert_map_may_be_a_tensor():
 def test_routing_that_does_not_fit_its_config_is_refused(experts, biased, bias, message):
     with pytest.raises(InputError, match=message):
         route(torch.ones(5, experts), RoutingConfig(num_experts=4, top_k=2, correction_bias=biased), bias)
+
+
+def test_a_pair_declares_what_either_half_supports_and_chunks_if_the_half_that_runs_does():
+    kernels = Kernels(open_platform("cpu"), torch.float32)
+    supports = Support(activations=["gelu"], expert_map=False, chunking=False), Support(activations=["silu"])
+    pair = FallbackExperts(*(type("Half", (StaticExperts,), {"support": each})(SPEC, kernels) for each in supports))
+    assert pair.support == Support(activations=("gelu", "silu"))
+
+
+def test_a_pair_of_two_dtypes_is_refused():
+    halves = (StaticExperts(SPEC, Kernels(open_platform("cpu"), dtype)) for dtype in (torch.float32, torch.bfloat16))
+    with pytest.raises(InputError, match="disagree on the dtype"):
+        FallbackExperts(*halves)
