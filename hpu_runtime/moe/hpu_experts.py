@@ -45,7 +45,8 @@ class HpuExperts(Experts):
         if spec.scheme is None or up.scale is None or down.scale is None:
             return op.fused_weights(x, *routed, *tail)
         if spec.scheme.weights == "block":
-            scales = list(up.scale.unbind()), list(down.scale.unbind())
+            # The bridge's eager form widens weights to their scales' dtype, and its tests give bfloat16 ones.
+            scales = list(up.scale.to(self.dtype).unbind()), list(down.scale.to(self.dtype).unbind())
             return op.fp8_fused_weights_blockwise(x, *routed, *scales, fp8.BLOCK, *tail)
         narrow, scale = fp8.quantize_activations(x, spec.hidden_size, None, self.kernels.platform.traits.fp8_limit)
         shape = (-1,) if spec.scheme.weights == "tensor" else (spec.local_experts, -1)

@@ -1,6 +1,7 @@
 """Every experts implementation against a float64 loop, under replay with routing that changes."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from hpu_runtime.moe import (
     route,
 )
 from hpu_runtime.moe.choice import EXPERTS
+from hpu_runtime.moe.hpu_experts import HpuExperts
 from hpu_runtime.moe.static_experts import StaticExperts
 from hpu_runtime.platforms import open_platform
 from hpu_runtime.platforms.kernels import Kernels
@@ -412,3 +414,16 @@ def test_a_pair_of_two_dtypes_is_refused():
     halves = (StaticExperts(SPEC, Kernels(open_platform("cpu"), dtype)) for dtype in (torch.float32, torch.bfloat16))
     with pytest.raises(InputError, match="disagree on the dtype"):
         FallbackExperts(*halves)
+
+
+def test_the_sdk_gets_block_scales_in_the_dtype_of_the_input(monkeypatch):
+    def blockwise(x, ids, factors, up, down, up_scales, down_scales, *tail):
+        assert {scale.dtype for scale in up_scales + down_scales} == {x.dtype}
+        return x
+
+    op = SimpleNamespace(mixture_of_experts=SimpleNamespace(fp8_fused_weights_blockwise=blockwise))
+    spec = replace(WIDE, scheme=Fp8Scheme("block"))
+    _, arguments = on_the_cpu(spec)
+    monkeypatch.setattr("hpu_runtime.moe.hpu_experts.torch", SimpleNamespace(ops=SimpleNamespace(hpu=op)))
+    x = arguments.pop("x").bfloat16()
+    assert torch.equal(HpuExperts(spec, Kernels(open_platform("cpu"), x.dtype))(x, **arguments), x)
