@@ -45,9 +45,7 @@ class SortingExperts(Experts):
     def _narrowed(self, x: Tensor, x_scale: Tensor | None, projection: Projection) -> tuple[Tensor, Tensor | None]:
         if self.spec.scheme is None or x_scale is not None:
             return x.contiguous(), None if x_scale is None else x_scale.contiguous()
-        return quantize_activations(
-            x.contiguous(), self.spec.scheme.activation_group(x.shape[1]), projection.input_scale
-        )
+        return quantize_activations(x, self.spec.scheme.activation_group(x.shape[1]), projection.input_scale)
 
     def _sum(self, outputs: Tensor, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         spec, out = self.spec, outputs.new_empty(len(ids), self.spec.hidden_size)

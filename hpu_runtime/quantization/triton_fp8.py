@@ -43,6 +43,7 @@ def _quantize_kernel(
 
 
 def quantize_activations(x: Tensor, group: int, static_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
     out, scales = torch.empty_like(x, dtype=FP8), x.new_empty((len(x), x.shape[1] // group), dtype=torch.float32)
     width = triton.next_power_of_2(group)
     groups = max(1, 2048 // width)

@@ -427,3 +427,12 @@ def test_the_sdk_gets_block_scales_in_the_dtype_of_the_input(monkeypatch):
     monkeypatch.setattr("hpu_runtime.moe.hpu_experts.torch", SimpleNamespace(ops=SimpleNamespace(hpu=op)))
     x = arguments.pop("x").bfloat16()
     assert torch.equal(HpuExperts(spec, Kernels(open_platform("cpu"), x.dtype))(x, **arguments), x)
+
+
+def test_the_triton_quantiser_takes_a_strided_input(platform):
+    if platform.name == "hpu":
+        pytest.skip("Triton does not run on a Gaudi")
+    triton_fp8 = pytest.importorskip("hpu_runtime.quantization.triton_fp8")
+    x = random_inputs(WIDE, 5, torch.float32, 0)[0].to(platform.device)[:, :128]
+    _, scales = triton_fp8.quantize_activations(x, 64, None)
+    torch.testing.assert_close(scales, fp8.quantize_activations(x, 64, None, fp8.FP8_MAX)[1])
