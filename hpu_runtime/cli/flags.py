@@ -25,9 +25,11 @@ ENGINE_FLAGS = {
     "device": Flag(str, "auto, hpu, cuda or cpu."),
     "kernels": Flag(str, "auto, static, hpu or triton; or by operation, as in attention=static,norm=triton."),
     "dtype": Flag(str, "auto, bfloat16, float16 or float32."),
+    "quantization": Flag(str, "fp8 quantises a 16-bit checkpoint while it loads."),
     "load_format": Flag(str, "auto, or dummy for random weights."),
     "revision": Flag(str, "A branch, tag or commit of a hub model."),
     "skip_tokenizer_init": Flag(bool, "Work with token ids alone."),
+    "plan": Flag(str, "A plan file, a vllm-gaudi bucket file, or from-env for its VLLM_* variables."),
     "max_graphs": Flag(int, "The most buckets to plan and capture; 32 unless given."),
     "max_model_len": Flag(int, "The most tokens in a request, prompt and output together."),
     "max_num_seqs": Flag(int, "The most requests in a step."),
@@ -36,6 +38,7 @@ ENGINE_FLAGS = {
     "gpu_memory_utilization": Flag(float, "The share of device memory to use."),
     "num_gpu_blocks_override": Flag(int, "The cache's size in blocks."),
     "num_state_slots_override": Flag(int, "Mamba states to keep, for running requests and snapshots together."),
+    "kv_cache_dtype": Flag(str, "auto, which is the model's dtype; or fp8."),
     "mamba_ssm_cache_dtype": Flag(str, "auto, which is float32; or bfloat16 or float16."),
     "enable_prefix_caching": Flag(bool, "Reuse the cached blocks of earlier prompts."),
     "async_scheduling": Flag(bool, "Prepare a step while the device runs the last one."),
@@ -43,9 +46,14 @@ ENGINE_FLAGS = {
     "skip_warmup": Flag(bool, "Build each planned graph on first use."),
     "layers_per_region": Flag(int, "On Gaudi, how many layers are compiled together."),
     "cache_dir": Flag(str, "Keeps compiled recipes, and the settings that they were built for."),
+    "limit_mm_per_prompt": Flag(str, "The most images or videos in a prompt, as JSON."),
+    "mm_processor_kwargs": Flag(str, "The least and most pixels of an image, as JSON."),
+    "record_traffic": Flag(str, "Write the requests' lengths and times to this file, for `buckets plan`."),
 }
 # Those that decide what computes, without sizing anything.
-KERNEL_FLAGS = {name: ENGINE_FLAGS[name] for name in ("device", "kernels", "dtype", "revision", "enforce_eager")}
+KERNEL_FLAGS = {
+    name: ENGINE_FLAGS[name] for name in ("device", "kernels", "dtype", "quantization", "revision", "enforce_eager")
+}
 SAMPLING_FLAGS = {
     "max_tokens": Flag(int, "The most tokens to generate; the checkpoint's max_new_tokens, or 512."),
     "min_tokens": Flag(int, "Do not stop before this many."),

@@ -8,6 +8,7 @@ from typing import Any
 from hpu_runtime.core.cache_spec import CacheFormat, CacheSpec
 from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig
 from hpu_runtime.core.mixer_config import MixerConfig
+from hpu_runtime.core.quantization_config import QuantizationConfig
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class ModelConfig:
     residual_scale: float = 1.0
     logits_divisor: float = 1.0
     float32_residual: bool = False
+    quantization: QuantizationConfig | None = None
     max_positions: int = field(compare=False)
     extrapolates: bool = field(default=False, compare=False)  # `max_positions` is a default, not a limit
     dtype: str | None = field(default=None, compare=False)

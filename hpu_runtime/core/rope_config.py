@@ -27,12 +27,16 @@ class RopeConfig:
     whole_dimensions: bool = True
     amplitude: float = 1.0
 
+    @staticmethod
+    def section(file: JsonFile) -> JsonFile:
+        return file.section("rope_scaling" if file.values.get("rope_scaling") else "rope_parameters")
+
     @classmethod
     def read(
         cls, file: JsonFile, size: int, default_positions: int, default_theta: float, default_share: float | None = None
     ) -> "RopeConfig":
         """A family with a `default_share` may turn only that share of a head's `size`."""
-        rope = file.section("rope_scaling" if file.values.get("rope_scaling") else "rope_parameters")
+        rope = cls.section(file)
         if any(isinstance(value, dict) for value in rope.values.values()):
             raise InputError(f"{rope.name} differs by layer type, which this family does not support; give one setting")
         share = rope.number("partial_rotary_factor", file.number("partial_rotary_factor", default_share or 1.0))

@@ -34,10 +34,11 @@ class Settings:
     device: str = "auto"
     kernels: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
     load_format: str = "auto"
     revision: str | None = None
     skip_tokenizer_init: bool = False
-    plan: Plan | None = None
+    plan: Plan | str | Path | None = None
     max_graphs: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -54,6 +55,9 @@ class Settings:
     skip_warmup: bool = False
     layers_per_region: int = 4
     cache_dir: str | Path | None = None
+    record_traffic: str | Path | None = None
+    limit_mm_per_prompt: Mapping[str, int] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
     seed: int = 0
     # vLLM's, so that its scripts run unchanged.
     tensor_parallel_size: int = 1
@@ -72,7 +76,7 @@ class Settings:
         require_int("block_size", self.block_size, BLOCK_SIZES[0], BLOCK_SIZES[-1])
         require_int("layers_per_region", self.layers_per_region)
         require_int("tensor_parallel_size", self.tensor_parallel_size, 1, 1)
-        require_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto"])
+        require_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8", "fp8_e4m3"])
         require_choice("mamba_ssm_cache_dtype", self.mamba_ssm_cache_dtype, ["auto", *DTYPES])
         require_flag("async_scheduling", False if self.async_scheduling is None else self.async_scheduling)
         require_int("seed", self.seed, 0)
@@ -90,9 +94,9 @@ class Settings:
         for name, (least, most) in ranges.items():
             if getattr(self, name) is not None:
                 require_int(name, getattr(self, name), least, most)
-        if self.plan is not None and not isinstance(self.plan, Plan):
-            raise InputError(f"plan must be a graphs.Plan, not {type(self.plan).__name__}")
-        if self.plan is not None and len(self.plan) > (self.max_graphs or len(self.plan)):
+        if self.plan is not None and not isinstance(self.plan, Plan | str | Path):
+            raise InputError(f"plan must be a graphs.Plan or a file's path, not {type(self.plan).__name__}")
+        if isinstance(self.plan, Plan) and len(self.plan) > (self.max_graphs or len(self.plan)):
             raise InputError(f"the plan has {len(self.plan)} buckets; raise max_graphs ({self.max_graphs}) or omit it")
 
     @property

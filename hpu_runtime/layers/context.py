@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from graphs import Bucket
 from graphs.bucket import Ints
 from hpu_runtime.core.cache_spec import CacheFormat, CacheSpec
+from hpu_runtime.core.quantization_config import QuantizationConfig
 from hpu_runtime.core.step import Batch
 from hpu_runtime.platforms.kernels import Kernels
 
@@ -26,6 +27,7 @@ def apply_writes(writes: Iterable[Write]) -> None:
 class BuildContext:
     kernels: Kernels
     cache: CacheFormat
+    quantization: QuantizationConfig | None = None
 
     @property
     def dtype(self) -> torch.dtype:

@@ -133,7 +133,3 @@ def activate(x: Tensor, kind: str, gated: bool) -> Tensor:
     out = x.new_empty((tokens, size))
     _activate_kernel[(tokens * triton.cdiv(size, tile),)](x, out, kind, int(gated), size, tile)
     return out
-
-
-def gated_silu(gate_and_up: Tensor) -> Tensor:
-    return activate(gate_and_up, "silu", gated=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hpu_runtime.layers.triton_layers import gated_silu
+from hpu_runtime.layers.triton_layers import activate
 from hpu_runtime.moe.experts import Support, Workspace
 from hpu_runtime.moe.routing import Routing
 from hpu_runtime.moe.spec import ACTIVATIONS, ExpertWeights, Projection
@@ -22,6 +22,8 @@ class CutlassExperts(SortingExperts):
         spec, platform = self.spec, self.kernels.platform
         if platform.name != "cuda" or torch.cuda.get_device_capability(platform.device)[0] not in (9, 10):
             return "needs compute capability 9 or 10"
+        if spec.scheme and torch.cuda.get_device_capability(platform.device)[0] != 9:
+            return "needs compute capability 9 for fp8, as torch has its grouped matmul with row scales only there"
         if spec.hidden_size % _ALIGNMENT or spec.inner_size % _ALIGNMENT or spec.local_experts > _MOST_EXPERTS:
             return f"needs sizes that are multiples of {_ALIGNMENT}, and at most {_MOST_EXPERTS} experts"
         return super().objection()
@@ -34,9 +36,7 @@ class CutlassExperts(SortingExperts):
         x, x_scale = self._narrowed(x, x_scale, weights.up)
         rows = x.view(torch.uint8).index_select(0, tokens).view(x.dtype)
         projected = self._matmul(rows, None if x_scale is None else x_scale.index_select(0, tokens), weights.up, ends)
-        inner = (
-            gated_silu(projected) if self.spec.activation == "silu" else ACTIVATIONS[self.spec.activation](projected)
-        )
+        inner = activate(projected, ACTIVATIONS[self.spec.activation], self.spec.gated)
         outputs = self._matmul(*self._narrowed(inner, None, weights.down), weights.down, ends)
         return self._sum(outputs, workspace["rows"], ids, routing.weights)
 

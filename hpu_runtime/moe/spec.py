@@ -1,10 +1,8 @@
 """What a layer asks of its experts, and their weights."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hpu_runtime.core.errors import InputError, require_choice, require_flag, require_int
@@ -12,12 +10,8 @@ from hpu_runtime.platforms import Platform
 from hpu_runtime.quantization import fp8
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# Each takes the first projection, which a gated one splits into gate and up. GELU is the tanh form, as on Gaudi.
-ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
-    "silu": lambda x: F.silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
-    "gelu": lambda x: F.gelu(x[..., : x.shape[-1] // 2], approximate="tanh") * x[..., x.shape[-1] // 2 :],
-    "relu2": lambda x: x.clamp(min=0).square(),
-}
+# Each one's name among the layers' activations. GELU is the tanh form, as on Gaudi.
+ACTIVATIONS = {"silu": "silu", "gelu": "gelu_tanh", "relu2": "relu2"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hpu_runtime.layers.activation import activate
 from hpu_runtime.moe.experts import Experts, Workspace
 from hpu_runtime.moe.routing import Routing
 from hpu_runtime.moe.spec import ACTIVATIONS, ExpertWeights, Projection
@@ -21,7 +22,8 @@ class _TorchExperts(Experts):
 
     def _mlp(self, x: Tensor, weights: ExpertWeights, experts: Tensor | slice) -> Tensor:
         """[experts, rows, hidden] through those experts. fp8 is rounded to and then computed in the wide dtype."""
-        inner = ACTIVATIONS[self.spec.activation](self._project(x, weights.up, experts, self.spec.quantized_input))
+        projected = self._project(x, weights.up, experts, self.spec.quantized_input)
+        inner = activate(projected, ACTIVATIONS[self.spec.activation], self.spec.gated)
         return self._project(inner, weights.down, experts, False)
 
     def _project(self, x: Tensor, projection: Projection, experts: Tensor | slice, rounded: bool) -> Tensor:

@@ -10,6 +10,7 @@ from graphs import CostModel, Limits, Plan
 from hpu_runtime.core.cache_layout import CacheLayout
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.core.quantization_config import choose_quantization
 from hpu_runtime.core.settings import DTYPES, Settings
 from hpu_runtime.layers.context import BuildContext, CachingLayer, MetadataBuilder
 from hpu_runtime.models.decoder import Decoder
@@ -41,7 +42,8 @@ class Blueprint:
         dtype = platform.auto_dtype(config.dtype) if auto else getattr(torch, DTYPES[settings.dtype])
         kernels = Kernels(platform, dtype, settings.kernels, checks)
         kernels.check_replay()
-        model = Decoder(BuildContext(kernels, settings.cache_format(max_model_len)), config)
+        quantization = choose_quantization(config.quantization, settings.quantization)
+        model = Decoder(BuildContext(kernels, settings.cache_format(max_model_len), quantization), config)
         groups = defaultdict(list)
         for layer in model.modules():
             if isinstance(layer, CachingLayer):

@@ -17,6 +17,7 @@ _FILE = "manifest.json"
 # The settings that shape a graph, or that decided one that does.
 STORED_SETTINGS = (
     "dtype",
+    "quantization",
     "kernels",
     "plan",
     "max_graphs",
@@ -30,6 +31,8 @@ STORED_SETTINGS = (
     "num_state_slots_override",
     "kv_cache_dtype",
     "mamba_ssm_cache_dtype",
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
 )
 
 

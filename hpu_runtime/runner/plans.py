@@ -1,10 +1,13 @@
 """The plan that an engine runs with, and the cost model that covers its steps."""
 
+from pathlib import Path
+
 import torch
 
 from graphs import CostModel, Plan, default_plan
 from hpu_runtime.core.cache_layout import CacheLayout
 from hpu_runtime.core.cache_spec import AttentionSpec
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.settings import Settings
 from hpu_runtime.platforms.interface import Traits
@@ -29,6 +32,8 @@ def choose_plan(
         per_block=_BLOCK_TRANSFERS * sum(layout.unit_bytes[group] for group in layout.paged) / traits.bytes_per_second,
         block_size=limits.block_size,
     )
+    if isinstance(plan, str | Path):
+        raise InputError("plan must be a graphs.Plan")
     if plan is None:
         plan = default_plan(limits, cost, settings.graph_budget, traits.mixed_passes)
     elif limits.block_span == 0:

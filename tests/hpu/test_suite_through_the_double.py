@@ -1,12 +1,8 @@
 """Runs this suite's own tests with `--device hpu`, in a process whose SDK is the double."""
 
-import subprocess
-import sys
-
 import pytest
 
-from tests.sdk_double.launch import environment
-from tests.support.double import ROOT
+from tests.support.double import run_tests_on_double
 
 pytestmark = pytest.mark.double
 
@@ -30,12 +26,4 @@ RUNS = [
 
 @pytest.mark.parametrize(("mode", "chip", "path", "selection"), RUNS)
 def test_the_suite_passes(mode, chip, path, selection, tmp_path):
-    options = ["-q", "-p", "tests.hpu.strict", "-p", "no:cacheprovider", "--tb=short", f"--basetemp={tmp_path}/inner"]
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, "--device", "hpu", path, "-k", selection],
-        env=environment(mode, chip, block_size=16),
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]
+    run_tests_on_double(tmp_path, mode, chip, path, selection)

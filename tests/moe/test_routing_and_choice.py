@@ -117,7 +117,6 @@ def test_a_pair_serves_whatever_either_half_can(cpu_kernels):
     [
         (10, Fp8Scheme("channel"), 8, "triton"),
         (10, Fp8Scheme("channel"), 9, "cutlass"),
-        (10, Fp8Scheme("block"), 9, "triton"),
         (10, None, 4096, "triton"),
         (9, None, 9, "triton"),
         (9, Fp8Scheme("channel"), 4096, "triton"),
@@ -129,7 +128,9 @@ def test_the_cuda_pair_chooses_by_card_and_size(cpu_kernels, monkeypatch, capabi
     monkeypatch.setattr(cpu_kernels.platform, "name", "cuda")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
     spec = replace(SPEC, hidden_size=128, inner_size=128, scheme=scheme)
-    assert TritonOrCutlassExperts(spec, Kernels(cpu_kernels.platform, torch.bfloat16)).select(tokens)[0].name == name
+    pair = TritonOrCutlassExperts(spec, Kernels(cpu_kernels.platform, torch.bfloat16))
+    assert pair.preference(tokens)[0].name == name
+    assert pair.select(tokens)[0].name == "triton"  # torch has no fp8 grouped matmul for SM100
 
 
 def test_an_unsupported_case_lists_every_reason():

@@ -36,9 +36,13 @@ def compile_only(function, *arguments, grid, warmup, launch=JITFunction.run, **o
     print(kernel.name)
 
 
-if __name__ == "__main__":
+def compile_in_place_of_launching():
     triton.runtime.driver.set_active(AbsentH100())
     JITFunction.run = compile_only
+
+
+if __name__ == "__main__":
+    compile_in_place_of_launching()
     layer.triton_objection = lambda kernels: None
     triton_tiles._tuned = lambda *_: True
 

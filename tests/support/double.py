@@ -49,3 +49,16 @@ start = lambda **more: LLM({str(checkpoint.folder)!r}, **{SMALL} | {{"num_gpu_bl
 tokens = lambda llm: llm.generate(list(range(20)), SamplingParams(max_tokens=5))[0].outputs[0].token_ids
 """
     return run_on_double(tmp_path, ["-c", preamble + code], **options)
+
+
+def run_tests_on_double(tmp_path, mode, chip, path, selection):
+    """This suite's own tests, with `--device hpu`."""
+    options = ["-q", "-p", "tests.hpu.strict", "-p", "no:cacheprovider", "--tb=short", f"--basetemp={tmp_path}/inner"]
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, "--device", "hpu", path, "-k", selection],
+        env=environment(mode, chip, block_size=16),
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]

@@ -1,21 +1,34 @@
 """How each family's config.json describes the shared decoder. Nothing here imports torch."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.quantization_config import read_quantization
-from hpu_runtime.models.families import granite, llama, qwen
+from hpu_runtime.models.families import bloom, deepseek, gemma3, granite, llama, llama4, mamba, nemotron_h, qwen
 
 # By architecture: the model type, which alone names a config that was saved without its model, and the reader.
 _FAMILIES: Mapping[str, tuple[str, Callable[[JsonFile], ModelConfig]]] = {
+    "BambaForCausalLM": ("bamba", mamba.bamba),
+    "BloomForCausalLM": ("bloom", bloom.bloom),
+    "BloomModel": ("bloom", bloom.bloom),
+    "DeepseekV2ForCausalLM": ("deepseek_v2", deepseek.deepseek_v2),
+    "DeepseekV3ForCausalLM": ("deepseek_v3", deepseek.deepseek_v3),
+    "Gemma3ForCausalLM": ("gemma3_text", gemma3.gemma3),
+    "Gemma3ForConditionalGeneration": ("gemma3", gemma3.gemma3),
     "GraniteForCausalLM": ("granite", granite.granite),
     "GraniteMoeForCausalLM": ("granitemoe", granite.granite_moe),
+    "GraniteMoeHybridForCausalLM": ("granitemoehybrid", granite.granite_hybrid),
+    "Llama4ForCausalLM": ("llama4_text", llama4.llama4),
+    "Llama4ForConditionalGeneration": ("llama4", llama4.llama4),
     "LlamaForCausalLM": ("llama", llama.llama),
+    "Mamba2ForCausalLM": ("mamba2", mamba.mamba2),
     "MinistralForCausalLM": ("ministral", llama.mistral),
     "MistralForCausalLM": ("mistral", llama.mistral),
     "MixtralForCausalLM": ("mixtral", llama.mixtral),
+    "NemotronHForCausalLM": ("nemotron_h", nemotron_h.nemotron_h),
     "Qwen2ForCausalLM": ("qwen2", qwen.qwen2),
     "Qwen3ForCausalLM": ("qwen3", qwen.qwen3),
     "Qwen3MoeForCausalLM": ("qwen3_moe", qwen.qwen3_moe),
@@ -27,8 +40,7 @@ def read_model_config(file: JsonFile) -> ModelConfig:
     names = [str(each).lower() for each in found]
     for architecture, (model_type, read) in _FAMILIES.items():
         if architecture.lower() in names or model_type in names:
-            read_quantization(file)
-            return read(file)
+            return replace(read(file), quantization=read_quantization(file))
     raise InputError(
         f"the architecture in {file.name}, {found or 'none'}, is not supported; use one of: {', '.join(_FAMILIES)}"
     )

@@ -8,7 +8,7 @@ from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig, RoutingConfig
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.mixer_config import AttentionConfig, MixerConfig
-from hpu_runtime.core.model_config import ModelConfig, NormConfig, Sublayer
+from hpu_runtime.core.model_config import CheckpointNames, ModelConfig, NormConfig, Sublayer
 from hpu_runtime.core.rope_config import RopeConfig
 from hpu_runtime.core.settings import MOST_TOKENS
 
@@ -91,3 +91,17 @@ def text_part(file: JsonFile) -> JsonFile:
     """The language model's config, within a multimodal one or alone."""
     outer = {key: file.values[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if file.has(key)}
     return file.section("text_config").with_defaults(**outer) if file.has("text_config") else file
+
+
+def text_names(file: JsonFile) -> CheckpointNames:
+    """Those of a language model whose checkpoint may also hold a vision tower that is not run."""
+    if not file.has("text_config"):
+        return CheckpointNames()
+    return CheckpointNames(
+        embedding="language_model.model.embed_tokens",
+        blocks="language_model.model.layers",
+        norm="language_model.model.norm",
+        head="language_model.lm_head",
+        respellings=((r"^model\.language_model\.", "language_model.model."), (r"^lm_head", "language_model.lm_head")),
+        unused=(r"^(model\.)?(vision_tower|vision_model|multi_modal_projector)\.",),
+    )
