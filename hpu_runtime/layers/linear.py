@@ -58,6 +58,10 @@ class Linear(Loadable):
                 else:
                     rows.zero_()
 
+    def dense_weight(self) -> Tensor:
+        """The [outputs, inputs] weight in the model's dtype. Call it in `finish_loading`, before the matmul is made."""
+        return self.weight
+
     def finish_loading(self) -> None:
         self.matmul = self._prepare(self.weight, self.bias)
         del self.weight, self.bias  # the matmul keeps them, in its own form
