@@ -1,5 +1,6 @@
 """What an attention backend supplies: a metadata builder for the host, and kernels for the device."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from hpu_runtime.platforms.interface import Platform
 from hpu_runtime.platforms.kernels import Kernels
 
 Metadata = TypeVar("Metadata")
-Caches = tuple[Tensor, Tensor]
+Caches = tuple[Tensor, ...]  # keys and values, or latents alone
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,32 @@ class AttentionBuilder(MetadataBuilder, Generic[Metadata]):
             if size:
                 table = batch.block_tables[self.spec.group]
                 requests = Requests(batch.rows[part], batch.starts[part], batch.counts[part], table)
-                rows, positions = requests.rows, requests.starts
-                if half == "prefill":
-                    rows, positions = rows.repeat(requests.counts), ramps(positions, requests.counts)
-                index, offset = np.divmod(positions, self.spec.block_size)
-                blocks = table[rows, index]
                 # Filler goes to slot 0, in the spare block.
-                slots.append(padded(blocks * self.spec.block_size + offset, size))
+                slots.append(padded(self._slots(requests, half == "prefill"), size))
                 arrays |= {f"{half}.{name}": array for name, array in build(requests, bucket).items()}
         return {"slot_mapping": np.concatenate(slots), **arrays}
+
+    def _slots(self, requests: Requests, prompts: bool) -> Ints:
+        rows, positions = requests.rows, requests.starts
+        if self.spec.encoder_tokens:
+            return rows[:0]  # a pass only reads the encoder's keys
+        if prompts:
+            rows, positions = rows.repeat(requests.counts), ramps(positions, requests.counts)
+        index, offset = np.divmod(positions, self.spec.block_size)
+        return requests.block_table[rows, index] * self.spec.block_size + offset
+
+    def key_counts(self, own: Ints) -> Ints:
+        """How many keys requests have, given the counts of their `own` tokens."""
+        return np.full_like(own, self.spec.encoder_tokens) if self.spec.encoder_tokens else own
+
+    def alibi_slopes(self, device: torch.device) -> Tensor | None:
+        """For each head, what a score loses for each position between its query and its key."""
+        if not self.spec.alibi:
+            return None
+        whole = 1 << self.spec.num_heads.bit_length() - 1
+        heads = torch.arange(self.spec.num_heads, dtype=torch.float32, device=device)
+        # The heads past a power of two take slopes that lie between the others'.
+        return (torch.where(heads < whole, heads + 1, heads - whole + 0.5) * (-8 * math.log(2) / whole)).exp()
 
     def metadata(self, tensors: Mapping[str, Tensor], positions: Tensor, bucket: Bucket) -> PassAttention[Metadata]:
         slots = tensors["slot_mapping"].long()
@@ -102,6 +120,8 @@ class UnpaddedBlocksBuilder(AttentionBuilder[Metadata]):
         return 0
 
     def ragged_sizes(self, bucket: Bucket, longest_request_blocks: int) -> dict[str, int]:
+        if self.spec.encoder_tokens:
+            longest_request_blocks = self.spec.block_span or 0
         decode_blocks = min(longest_request_blocks, self.spec.block_span or longest_request_blocks)
         return {
             # One more for the spare block, which filler may list.
@@ -113,28 +133,69 @@ class UnpaddedBlocksBuilder(AttentionBuilder[Metadata]):
         """The block list, where each request's blocks begin in it, and the position at which they begin."""
         size = self.spec.block_size
         first = self.spec.first_visible(requests.starts) // size
-        counts = (requests.starts + requests.counts + size - 1) // size - first
+        counts = (self.key_counts(requests.starts + requests.counts) + size - 1) // size - first
         block_list = requests.block_table[requests.rows.repeat(counts), ramps(first, counts)]
         return block_list, counts.cumsum() - counts, first * size
 
 
+@dataclass(frozen=True)
+class Expansion:
+    """What makes each head's keys and values from a latent."""
+
+    key: Tensor  # [heads, plain size, latent size]
+    value: Tensor  # [heads, value size, latent size]
+
+    def absorb(self, query: Tensor) -> Tensor:
+        """The queries that give the same scores against latents as these do against keys."""
+        plain = self.key.shape[1]
+        absorbed = torch.bmm(query[..., :plain].transpose(0, 1), self.key).transpose(0, 1)
+        return torch.cat((absorbed, query[..., plain:]), 2)
+
+    def values(self, latents: Tensor) -> Tensor:
+        """Each head's value, from its own mixture of latents."""
+        return torch.bmm(latents.transpose(0, 1), self.value.transpose(1, 2)).transpose(0, 1)
+
+
 class AttentionImpl(ABC, Generic[Metadata]):
-    """Queries are [tokens, heads, size], keys and values [tokens, kv_heads, size], caches [slots, kv_heads, size]."""
+    """Queries are [tokens, heads, size], keys and values [tokens, kv_heads, size], caches [slots, kv_heads, size].
+
+    A latent serves as its own value, and a cross layer's own keys and values are ignored.
+    """
 
     def __init__(self, spec: AttentionSpec, scale: float, kernels: Kernels) -> None:
         self.spec = spec
         self.scale = scale
         self.platform = kernels.platform
+        self.dtype = kernels.dtype
+        self.cache_scales: Tensor | None = None  # of an fp8 cache: float32, the keys' and the values'
 
-    @abstractmethod
     def write(self, key: Tensor, value: Tensor, caches: Caches, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Store keys and values, and return them as they were stored."""
+        stored = []
+        for index, (cache, new) in enumerate(zip(caches, (key, value), strict=False)):
+            if self.cache_scales is not None:
+                limit = self.platform.traits.fp8_limit
+                new = (new / self.cache_scales[index : index + 1]).clamp(-limit, limit).to(cache.dtype)
+            self.platform.write_rows(cache, slots, new)
+            stored.append(self.widened(new, index))
+        return stored[0], stored[-1]
+
+    def widened(self, stored: Tensor, cache: int) -> Tensor:
+        """The values that entries of the first or second cache stand for."""
+        if self.cache_scales is None:
+            return stored
+        return (stored.float() * self.cache_scales[cache : cache + 1]).to(self.dtype)
 
     @abstractmethod
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, caches: Caches, pass_: PassAttention[Metadata]
     ) -> Tensor:
         """Attend, after `write`."""
+
+    def attend_latent(
+        self, query: Tensor, latent: Tensor, expansion: Expansion, caches: Caches, pass_: PassAttention[Metadata]
+    ) -> Tensor:
+        return expansion.values(self.attend(expansion.absorb(query), latent, latent, caches, pass_))
 
 
 class AttentionBackend:

@@ -9,7 +9,8 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, sc
     # Causality and windows are in the mask: the op's own flags cannot express packing or cached context.
     softmax_mode = "fp32" if query.dtype == torch.bfloat16 else "None"
     heads_first = (x.transpose(0, 1)[None] for x in (query, key, value))
-    attended = FusedSDPA.apply(*heads_first, bias[None, None], 0.0, False, scale, softmax_mode, True)
+    mask = bias[None, None] if bias.dim() == 2 else bias[None]
+    attended = FusedSDPA.apply(*heads_first, mask, 0.0, False, scale, softmax_mode, True)
     return attended[0].transpose(0, 1)
 
 

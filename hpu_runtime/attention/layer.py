@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from hpu_runtime.attention.backend import AttentionBackend
+from hpu_runtime.attention.backend import AttentionBackend, Caches, Expansion
+from hpu_runtime.attention.cache_scales import CacheScales
 from hpu_runtime.core.cache_spec import AttentionSpec
 from hpu_runtime.layers.context import BuildContext, CachingLayer, MetadataBuilder
 from hpu_runtime.platforms.kernels import (
@@ -16,13 +18,18 @@ from hpu_runtime.platforms.kernels import (
     hpu_objection,
     triton_objection,
 )
+from hpu_runtime.quantization.fp8 import FP8
 
 _LARGEST_TRITON_HEAD = 256
+_LARGEST_TRITON_LATENT = 512
 
 
 def _triton_objection(kernels: Kernels, spec: AttentionSpec) -> str | None:
-    if spec.head_dim > _LARGEST_TRITON_HEAD:
-        return f"needs heads of at most {_LARGEST_TRITON_HEAD}"
+    if spec.value_dim > (_LARGEST_TRITON_LATENT if spec.latent_dim else _LARGEST_TRITON_HEAD):
+        return f"needs heads of at most {_LARGEST_TRITON_HEAD}, or latents of at most {_LARGEST_TRITON_LATENT}"
+    device = kernels.platform.device
+    if spec.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        return "needs compute capability 8.9 or later for an fp8 cache"
     return triton_objection(kernels)
 
 
@@ -38,35 +45,55 @@ ATTENTION: Operation[type[AttentionBackend]] = Operation(
 
 
 class Attention(CachingLayer):
-    """Attention over the paged cache, in the form that `spec` describes."""
+    """Attention over the paged cache, in the form that `spec` describes.
+
+    `name` is the sublayer's in the checkpoint, which may hold the scales of an fp8 cache.
+    """
 
     spec: AttentionSpec
-    key_cache: Tensor
-    value_cache: Tensor
 
-    def __init__(self, context: BuildContext, spec: AttentionSpec, scale: float | None = None) -> None:
+    def __init__(self, context: BuildContext, spec: AttentionSpec, scale: float | None = None, name: str = "") -> None:
         super().__init__()
         self._context = context
         self.spec = spec
         self._group = spec.group
         self._backend = context.kernels.choose(ATTENTION, spec)
         self._impl = self._backend.get_impl_cls()(spec, scale or spec.head_dim**-0.5, context.kernels)
+        self._caches: Caches = ()
+        self.cache_scales = CacheScales(context, name) if spec.fp8 else None
 
     def builder(self) -> MetadataBuilder:
         return self._backend.get_builder_cls()(self.spec, self._context.dtype, self._context.kernels.platform)
 
     def allocate(self, size: int) -> None:
-        shape = (size * self.spec.block_size, self.spec.num_kv_heads, self.spec.head_dim)
-        # Two allocations: Gaudi's compiler loses in-place writes to views of a shared one.
-        self.key_cache = self._context.kernels.platform.zeros(shape, self._context.dtype)
-        self.value_cache = self._context.kernels.platform.zeros(shape, self._context.dtype)
+        spec, platform = self.spec, self._context.kernels.platform
+        shape, dtype = (size * spec.block_size, spec.num_kv_heads, spec.head_dim), self._context.dtype
+        # Separate allocations: Gaudi's compiler loses in-place writes to views of a shared one.
+        self._caches = tuple(
+            platform.zeros(shape, FP8 if spec.fp8 else dtype) for _ in range(1 + (not spec.latent_dim))
+        )
+        if self.cache_scales is not None:
+            self._impl.cache_scales = self.cache_scales.scales
 
     @property
-    def caches(self) -> tuple[Tensor, Tensor]:
-        return self.key_cache, self.value_cache
+    def caches(self) -> Caches:
+        return self._caches
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, metadata: Mapping[str, Any]) -> Tensor:
         pass_ = metadata[self._group]
         # All writes come first: a prompt may read what its neighbour in the pass writes.
-        key, value = self._impl.write(key, value, self.caches, pass_.slot_mapping)
-        return self._impl.attend(query, key, value, self.caches, pass_)
+        key, value = self._impl.write(key, value, self._caches, pass_.slot_mapping)
+        return self._impl.attend(query, key, value, self._caches, pass_)
+
+    def latent(self, query: Tensor, latent: Tensor, expansion: Expansion, metadata: Mapping[str, Any]) -> Tensor:
+        """MLA. `latent` is [tokens, 1, size]; it and each query end with their rotated part."""
+        pass_ = metadata[self._group]
+        latent, _ = self._impl.write(latent, latent, self._caches, pass_.slot_mapping)
+        return self._impl.attend_latent(query, latent, expansion, self._caches, pass_)
+
+    def store(self, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        """Cross attention: keep an encoder's keys and values, for `cross` to read in later passes."""
+        self._impl.write(key, value, self._caches, slots)
+
+    def cross(self, query: Tensor, metadata: Mapping[str, Any]) -> Tensor:
+        return self._impl.attend(query, query[:0], query[:0], self._caches, metadata[self._group])

@@ -19,6 +19,7 @@ class HPUAttentionMetadataV1:
     is_prompt: bool
     block_size: int
     window: int | None
+    chunk: int | None
     dtype: torch.dtype
     slot_mapping: Tensor  # [tokens]
     input_positions: Tensor  # [tokens]
@@ -32,6 +33,9 @@ class HPUAttentionMetadataV1:
     seq_idx: Tensor | None = None  # prompts: [tokens], the sequence of each; filler has a number of its own
     block_mapping: Tensor | None = None  # decode: [blocks, sequences], one-hot, zero for filler
     attn_bias: Tensor | None = None  # 0 or -inf; decode: [blocks, block_size]; prompts: see `prompt_bias`
+    encoder_lens_tensor: Tensor | None = None  # cross attention: [sequences]; the blocks then hold the encoder's keys
+    alibi_slopes: Tensor | None = None  # [heads]
+    alibi_distances: Tensor | None = None  # decode: [blocks, block_size], each key's position less its query's
 
     @classmethod
     def make_prefill_metadata(
@@ -40,6 +44,9 @@ class HPUAttentionMetadataV1:
         block_size: int,
         dtype: torch.dtype,
         window: int | None = None,
+        chunk: int | None = None,
+        encoder_lens_tensor: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
         slot_mapping: Tensor,
         input_positions: Tensor,
         query_start_loc: Tensor,
@@ -55,6 +62,9 @@ class HPUAttentionMetadataV1:
             is_prompt=True,
             block_size=block_size,
             window=window,
+            chunk=chunk,
+            encoder_lens_tensor=encoder_lens_tensor,
+            alibi_slopes=alibi_slopes,
             dtype=dtype,
             slot_mapping=slot_mapping,
             input_positions=input_positions,
@@ -67,7 +77,8 @@ class HPUAttentionMetadataV1:
             query_start_loc=query_start_loc,
             seq_idx=ended.to(torch.int32).sum(1, dtype=torch.int32),
         )
-        if tokens * (metadata.num_blocks() * block_size + tokens) > _LARGEST_KEPT_MASK:
+        heads = 1 if alibi_slopes is None else alibi_slopes.shape[0]
+        if heads * tokens * (metadata.num_blocks() * block_size + tokens) > _LARGEST_KEPT_MASK:
             return metadata
         return replace(metadata, attn_bias=metadata.prompt_bias(0, tokens))
 
@@ -78,6 +89,9 @@ class HPUAttentionMetadataV1:
         block_size: int,
         dtype: torch.dtype,
         window: int | None = None,
+        chunk: int | None = None,
+        encoder_lens_tensor: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
         slot_mapping: Tensor,
         input_positions: Tensor,
         block_list: Tensor,
@@ -87,14 +101,20 @@ class HPUAttentionMetadataV1:
     ) -> "HPUAttentionMetadataV1":
         offsets = _indices(block_size, block_usage)[None, :]
         visible = offsets < block_usage[:, None]
-        if window is not None:
-            query_positions = torch.cat((input_positions, input_positions.new_zeros(1))).index_select(0, block_groups)
-            visible = visible & (offsets > (query_positions - block_positions - window)[:, None])
+        distances = None
+        if window or chunk or alibi_slopes is not None:
+            queries = torch.cat((input_positions, input_positions.new_zeros(1))).index_select(0, block_groups)[:, None]
+            keys = block_positions[:, None] + offsets
+            visible = _within_reach(visible, queries, keys, window, chunk)
+            distances = None if alibi_slopes is None else (keys - queries).float()
         rows = _indices(input_positions.shape[0], block_groups)
         return cls(
             is_prompt=False,
             block_size=block_size,
             window=window,
+            chunk=chunk,
+            encoder_lens_tensor=encoder_lens_tensor,
+            alibi_slopes=alibi_slopes,
             dtype=dtype,
             slot_mapping=slot_mapping,
             input_positions=input_positions,
@@ -106,6 +126,7 @@ class HPUAttentionMetadataV1:
             block_positions=block_positions,
             block_mapping=(block_groups[:, None] == rows[None, :]).to(dtype),
             attn_bias=_bias(visible, torch.float32),
+            alibi_distances=distances,
         )
 
     def seq_len(self) -> int:
@@ -115,24 +136,38 @@ class HPUAttentionMetadataV1:
     def num_blocks(self) -> int:
         return self.block_list.shape[0]
 
+    def prompt_keys(self, stop: int) -> int:
+        """How many keys the first `stop` queries meet: those of the listed blocks, and then the new ones."""
+        return self.num_blocks() * self.block_size + (stop if self.encoder_lens_tensor is None else 0)
+
     def prompt_bias(self, start: int, stop: int) -> Tensor:
-        """The mask of queries `start` to `stop`, over the listed blocks and then the first `stop` new keys."""
-        context = self.num_blocks() * self.block_size
+        """The mask of queries `start` to `stop` over those keys. With ALiBi, each head has its own."""
         if self.attn_bias is not None:
-            return self.attn_bias[start:stop, : context + stop]
+            return self.attn_bias[..., start:stop, : self.prompt_keys(stop)]
         assert self.seq_idx is not None
-        owners, positions = self.seq_idx[:stop], self.input_positions[:stop]
-        if context:
-            offsets = _indices(self.block_size, positions)[None, :]
+        owners, keys = self.seq_idx[:stop], self.input_positions[:stop]
+        if self.num_blocks():
+            offsets = _indices(self.block_size, keys)[None, :]
             nobody = self.context_lens_tensor.shape[0] + 1
             context_owners = torch.where(offsets < self.block_usage[:, None], self.block_groups[:, None], nobody)
             owners = torch.cat((context_owners.flatten(), owners))
-            positions = torch.cat(((self.block_positions[:, None] + offsets).flatten(), positions))
-        query_positions = self.input_positions[start:stop, None]
-        visible = (self.seq_idx[start:stop, None] == owners[None, :]) & (query_positions >= positions[None, :])
-        if self.window is not None:
-            visible = visible & (query_positions - self.window < positions[None, :])
-        return _bias(visible, self.dtype)
+            keys = torch.cat(((self.block_positions[:, None] + offsets).flatten(), keys))
+        visible = self.seq_idx[start:stop, None] == owners[None, : self.prompt_keys(stop)]
+        if self.encoder_lens_tensor is not None:
+            return _bias(visible, self.dtype)
+        queries, keys = self.input_positions[start:stop, None], keys[None, :]
+        visible = _within_reach(visible & (queries >= keys), queries, keys, self.window, self.chunk)
+        if self.alibi_slopes is None:
+            return _bias(visible, self.dtype)
+        # Distances, not positions: the keys that matter are near, and their biases survive 16 bits.
+        distances = torch.where(visible, (keys - queries).float(), -torch.inf)
+        return (self.alibi_slopes[:, None, None] * distances).to(self.dtype)
+
+
+def _within_reach(visible: Tensor, queries: Tensor, keys: Tensor, window: int | None, chunk: int | None) -> Tensor:
+    if chunk:
+        return visible & (keys >= queries - queries % chunk)
+    return visible & (keys > queries - window) if window else visible
 
 
 def _indices(count: int, like: Tensor) -> Tensor:

@@ -14,11 +14,12 @@ BlockFactors = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
-    """Attention over [tokens, heads, size], under a mask of [queries, keys]."""
+    """Attention over [tokens, heads, size], under a mask of [queries, keys] or [heads, queries, keys]."""
     # The key heads act as a batch, since fewer of torch's fused kernels take grouped heads.
     query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
     key, value = (x.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
-    attended = F.scaled_dot_product_attention(query, key, value, bias[None, None], scale=scale)
+    bias = bias[None, None] if bias.dim() == 2 else bias.unflatten(0, query.shape[:2])
+    attended = F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
     return attended.permute(2, 0, 1, 3).flatten(1, 2)
 
 
@@ -41,7 +42,8 @@ def _prompt_inputs(spec: AttentionSpec, dtype: torch.dtype, generator: torch.Gen
     visible = (owners[-48:, None] == owners) & (order[-48:, None] >= order)
     shapes = (48, spec.num_heads), (len(owners), spec.num_kv_heads), (len(owners), spec.num_kv_heads)
     tensors = [torch.randn(*shape, spec.head_dim, generator=generator) for shape in shapes]
-    return [x.to(dtype) for x in (*tensors, torch.where(visible, 0, -torch.inf))]
+    bias = torch.randn(spec.num_heads, *visible.shape, generator=generator) if spec.alibi else 0
+    return [x.to(dtype) for x in (*tensors, torch.where(visible, bias, -torch.inf))]
 
 
 def _call_prompt(kernel: MaskedAttention, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:

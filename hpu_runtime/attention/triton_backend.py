@@ -34,6 +34,7 @@ class TritonAttentionMetadata:
     block_list: Tensor  # each request's visible blocks, joined
     items: Tensor | None = None  # prompts: how many items are in use
     arrivals: Tensor | None = None  # decode: finished pieces of each row and head, 0 between launches
+    alibi_slopes: Tensor | None = None
 
 
 class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
@@ -41,10 +42,11 @@ class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
         super().__init__(spec, dtype, platform)
         self._tile_rows = triton_tiles.prefill_tiles(spec, dtype, platform.device).rows
         self._tile_keys = triton_tiles.decode_tiles(spec, dtype, platform.device).keys
-        self._pieces = triton_tiles.decode_pieces(spec, platform.device)
+        self._pieces = triton_tiles.decode_pieces(spec, dtype, platform.device)
+        self._programs, self._heads = triton_tiles.head_groups(spec, dtype)
 
     def prefill_arrays(self, prompts: Requests, bucket: Bucket) -> dict[str, Ints]:
-        group = self.spec.num_heads // self.spec.num_kv_heads
+        group = self._heads
         block_list, offsets, origins = self.list_blocks(prompts)
         # The filler is one more prompt, whose one key is in the spare block.
         real = len(prompts.counts)
@@ -54,9 +56,12 @@ class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
         first_rows = ramps(0, tiles) * self._tile_rows
         contexts = np.append(prompts.starts - origins, 0)[owner]
         stops = contexts + np.minimum(-(-(first_rows + self._tile_rows) // group), lengths[owner])
-        stops[owner == real] = 1
+        if self.spec.encoder_tokens:  # every query stands at the last key
+            contexts[:], stops[:] = self.spec.encoder_tokens - 1, self.spec.encoder_tokens
+        contexts[owner == real], stops[owner == real] = 0, 1
         first_tokens, offsets = (lengths.cumsum() - lengths)[owner], np.append(offsets, len(block_list))[owner]
-        work = np.stack((lengths[owner], first_tokens, first_rows, contexts, stops, offsets), 1)
+        origins = np.append(origins, 0)[owner]
+        work = np.stack((lengths[owner], first_tokens, first_rows, contexts, stops, offsets, origins), 1)
         capacity = -(-bucket.prompt_tokens * group // self._tile_rows) + bucket.prompts
         return {
             # Longest first, so that the short ones fill the end.
@@ -69,7 +74,7 @@ class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
         """Cut the rows into pieces of about equal length, so that one long row keeps the whole device busy."""
         block_list, offsets, origins = self.list_blocks(rows)
         starts = padded(self.spec.first_visible(rows.starts) - origins, bucket.decode_rows)
-        stops = padded(rows.starts + 1 - origins, bucket.decode_rows)
+        stops = padded(self.key_counts(rows.starts + 1) - origins, bucket.decode_rows)
         first_tiles = starts // self._tile_keys
         tiles = -(-stops // self._tile_keys) - first_tiles
         usual = max(_SHORTEST_PIECE // self._tile_keys, -(-int(tiles.sum()) // self._pieces))
@@ -79,32 +84,36 @@ class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
         nth = np.arange(len(row)) - first_pieces
         begins, ends = ((first_tiles[row] + tiles[row] * n // pieces[row]) * self._tile_keys for n in (nth, nth + 1))
         bounds = np.maximum(begins, starts[row]), np.minimum(ends, stops[row])
-        work = np.stack((pieces[row], row, first_pieces, *bounds, padded(offsets, bucket.decode_rows)[row]), 1)
+        offsets = padded(offsets, bucket.decode_rows)[row]
+        work = np.stack((pieces[row], row, first_pieces, *bounds, offsets, np.maximum(stops[row] - 1, 0)), 1)
         items = bucket.decode_rows + self._pieces
         return {"work": padded(work.ravel(), items * WORK_FIELDS.value), "block_list": block_list}
 
     def prefill_metadata(self, tensors: Mapping[str, Tensor]) -> TritonAttentionMetadata:
-        return TritonAttentionMetadata(
-            tensors["work"].view(-1, WORK_FIELDS.value), tensors["block_list"], tensors["items"]
-        )
+        work = tensors["work"].view(-1, WORK_FIELDS.value)
+        slopes = self.alibi_slopes(work.device)
+        return TritonAttentionMetadata(work, tensors["block_list"], tensors["items"], alibi_slopes=slopes)
 
     def decode_metadata(self, tensors: Mapping[str, Tensor]) -> TritonAttentionMetadata:
         work = tensors["work"].view(-1, WORK_FIELDS.value)
-        arrivals = work.new_zeros(len(tensors["input_positions"]), self.spec.num_kv_heads)
-        return TritonAttentionMetadata(work, tensors["block_list"], arrivals=arrivals)
+        arrivals = work.new_zeros(len(tensors["input_positions"]), self._programs)
+        slopes = self.alibi_slopes(work.device)
+        return TritonAttentionMetadata(work, tensors["block_list"], arrivals=arrivals, alibi_slopes=slopes)
 
 
 class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
     def write(self, key: Tensor, value: Tensor, caches: Caches, slots: Tensor) -> tuple[Tensor, Tensor]:
         key, value = _dense_tokens(key), _dense_tokens(value)
-        write_kernel[(len(key),)](key, value, *caches, slots, key.stride(0), value.stride(0), key[0].numel())
-        return key, value
+        write_kernel[(len(key),)](
+            key, value, *_both(caches), self.cache_scales, slots, key.stride(0), value.stride(0), key[0].numel()
+        )
+        return key, value  # the kernels read the cache, not these
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, caches: Caches, pass_: PassAttention[TritonAttentionMetadata]
     ) -> Tensor:
         query = _dense_tokens(query)
-        out = query.new_empty(query.shape)
+        out = query.new_empty(*query.shape[:2], self.spec.value_dim)
         if pass_.prefill is not None:
             self._prefill(query, caches, out, pass_.prefill)
         if pass_.decode is not None:
@@ -112,37 +121,43 @@ class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
         return out
 
     def _prefill(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:
-        spec = self.spec
+        spec, shared = self.spec, self._shared_arguments()
         tiles = triton_tiles.prefill_tiles(spec, query.dtype, query.device)
         if tiles.specialized:
             from hpu_runtime.attention import hopper_prefill
 
             hopper_prefill.prefill_kernel[(triton_tiles.processors(query.device),)](
                 query, *(hopper_prefill.tile_descriptor(cache, tiles.keys) for cache in caches), out,
-                meta.work, meta.items, meta.block_list, query.stride(0), *self._shared_arguments()[:3],
+                meta.work, meta.items, meta.block_list, query.stride(0), *shared[:3],
                 spec.block_size, tiles.stages, num_warps=tiles.warps, maxnreg=hopper_prefill.REGISTERS,
             )  # fmt: skip
             return
-        prefill_kernel[(len(meta.work) * spec.num_kv_heads,)](
-            query, *caches, out, meta.work, meta.block_list, query.stride(0), *self._shared_arguments(),
-            spec.window, tiles.rows, tiles.keys, num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
-
-    def _decode(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:
-        spec = self.spec
-        tiles = triton_tiles.decode_tiles(spec, query.dtype, query.device)
-        piece_outputs = query.new_empty((len(meta.work), spec.num_heads, spec.head_dim), dtype=torch.float32)
-        piece_weights = piece_outputs.new_empty(piece_outputs.shape[:2])
-        decode_kernel[(len(meta.work) * spec.num_kv_heads,)](
-            query, *caches, out, piece_outputs, piece_weights, meta.arrivals, meta.work, meta.block_list,
-            query.stride(0), *self._shared_arguments(), tiles.rows, tiles.keys,
+        prefill_kernel[(len(meta.work) * shared[1],)](
+            query, *_both(caches), self.cache_scales, meta.alibi_slopes, out, meta.work, meta.block_list,
+            query.stride(0), *shared, spec.window, spec.chunk, tiles.rows, tiles.keys,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
 
-    def _shared_arguments(self) -> tuple[float, int, int, int, int, int]:
-        spec = self.spec
-        heads = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
-        return self.scale * math.log2(math.e), *heads, spec.head_dim, triton_tiles.padded_head(spec), spec.block_size
+    def _decode(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:
+        spec, shared = self.spec, self._shared_arguments()
+        tiles = triton_tiles.decode_tiles(spec, query.dtype, query.device)
+        piece_outputs = query.new_empty((len(meta.work), spec.num_heads, spec.value_dim), dtype=torch.float32)
+        piece_weights = piece_outputs.new_empty(piece_outputs.shape[:2])
+        decode_kernel[(len(meta.work) * shared[1],)](
+            query, *_both(caches), self.cache_scales, meta.alibi_slopes, out, piece_outputs, piece_weights,
+            meta.arrivals, meta.work, meta.block_list, query.stride(0), *shared, tiles.rows, tiles.keys,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    def _shared_arguments(self) -> tuple[float, int, int, int, int, int, int]:
+        spec, size = self.spec, self.spec.value_dim
+        heads = triton_tiles.head_groups(spec, self.dtype)
+        sizes = size, triton_tiles.padded(size), spec.head_dim - size
+        return self.scale * math.log2(math.e), *heads, *sizes, spec.block_size
+
+
+def _both(caches: Caches) -> tuple[Tensor, Tensor | None]:
+    return caches[0], caches[1] if len(caches) > 1 else None
 
 
 def _dense_tokens(x: Tensor) -> Tensor:

@@ -1,14 +1,16 @@
 """Paged prefill and split-KV decode. The host lists each program's work, so the grids never change.
 
-Positions count from a request's first listed block. Scores are kept in base 2.
+Positions count from a request's first listed block. Scores are kept in base 2. A latent has no value cache:
+its first SIZE columns are its value, REST more follow, and all KV_HEADS programs of a token read the same ones.
 """
 
 import triton
 import triton.language as tl
 
-WORK_FIELDS = tl.constexpr(6)
+WORK_FIELDS = tl.constexpr(7)
 # Finite, so that a row which has seen no key yet subtracts to 0 rather than NaN.
 NO_SCORE = tl.constexpr(-1e38)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -17,6 +19,7 @@ def write_kernel(
     value: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
+    cache_scales: tl.tensor,
     slots: tl.tensor,
     key_stride: int,
     value_stride: int,
@@ -27,24 +30,60 @@ def write_kernel(
     inside = columns < WIDTH
     target = tl.load(slots + token) * WIDTH + columns
     keys = tl.load(key + token * key_stride + columns, inside)
-    values = tl.load(value + token * value_stride + columns, inside)
-    tl.store(key_cache + target, keys, inside)
-    tl.store(value_cache + target, values, inside)
+    if value_cache is not None:
+        values = tl.load(value + token * value_stride + columns, inside)
+        tl.store(value_cache + target, _narrowed(values, cache_scales, 1), inside)
+    tl.store(key_cache + target, _narrowed(keys, cache_scales, 0), inside)
+
+
+@triton.jit
+def _narrowed(x: tl.tensor, cache_scales: tl.tensor, CACHE: tl.constexpr) -> tl.tensor:
+    if cache_scales is not None:
+        x = tl.clamp(x.to(tl.float32) / tl.load(cache_scales + CACHE), -448.0, 448.0)
+    return x
+
+
+@triton.jit
+def _load_queries(
+    starts: tl.tensor, present: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, REST: tl.constexpr
+) -> tl.tuple:
+    """The first SIZE columns of each row, and the rest."""
+    dims = tl.arange(0, WIDTH)[None, :]
+    first = tl.load(starts[:, None] + dims, present[:, None] & (dims < SIZE), 0.0)
+    rest = first
+    if REST:
+        more = tl.arange(0, max(16, triton.next_power_of_2(REST)))[None, :]
+        rest = tl.load(starts[:, None] + SIZE + more, present[:, None] & (more < REST), 0.0)
+    return first, rest
+
+
+@triton.jit
+def _scales(scale: float, cache_scales: tl.tensor, REST: tl.constexpr) -> tl.tuple:
+    """Of the scores and of the result, given those of an fp8 cache."""
+    result = 1.0
+    if cache_scales is not None:
+        scale *= tl.load(cache_scales)
+        result = tl.load(cache_scales + (0 if REST else 1))
+    return scale, result
 
 
 @triton.jit
 def _attend(
     state: tl.tuple,
-    query: tl.tensor,
-    caches: tl.tuple,
+    queries: tl.tuple,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
     blocks: tl.tensor,
     kv_head: tl.tensor,
     scale: float,
+    slopes: tl.tensor,
+    positions: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     bounds: "tl.tuple | None",
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    REST: tl.constexpr,
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
@@ -53,7 +92,7 @@ def _attend(
     `bounds` holds the oldest key of any row, then each row's oldest and newest. None means that all rows see all keys.
     """
     total, maximum, weight = state
-    key_cache, value_cache = caches
+    query, query_rest = queries
     dims = tl.arange(0, query.shape[1])[None, :]
     for first in range(start, stop, KEYS):
         first = tl.multiple_of(first, KEYS)
@@ -62,13 +101,23 @@ def _attend(
             slots = tl.load(blocks + first // BLOCK).to(tl.int64) * BLOCK + first % BLOCK + tl.arange(0, KEYS)
         else:
             slots = tl.load(blocks + columns // BLOCK, columns < stop, 0).to(tl.int64) * BLOCK + columns % BLOCK
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * SIZE + dims
+        starts = slots[:, None] * (SIZE + REST) if REST else (slots[:, None] * KV_HEADS + kv_head) * SIZE
         # What no row sees is not even loaded: a zero weight times NaN is still NaN.
         loaded = dims < SIZE
         if bounds is not None:
-            loaded = loaded & ((columns >= bounds[0]) & (columns < stop))[:, None]
-        keys = tl.load(key_cache + offsets, loaded, 0.0)
+            seen = ((columns >= bounds[0]) & (columns < stop))[:, None]
+            loaded = loaded & seen
+        keys = tl.load(key_cache + starts + dims, loaded, 0.0).to(query.dtype)
         scores = tl.dot(query, keys.T, input_precision="ieee")
+        if REST:
+            more = tl.arange(0, query_rest.shape[1])[None, :]
+            more_loaded = more < REST
+            if bounds is not None:
+                more_loaded = more_loaded & seen
+            rest = tl.load(key_cache + starts + SIZE + more, more_loaded, 0.0).to(query.dtype)
+            scores = tl.dot(query_rest, rest.T, scores, input_precision="ieee")
+        if slopes is not None:
+            scores += slopes * (LOG2_E / scale) * (columns[None, :] - positions)
         if bounds is not None:
             scores = tl.where((columns[None, :] >= bounds[1]) & (columns[None, :] <= bounds[2]), scores, -float("inf"))
         new_maximum = tl.maximum(maximum, tl.max(scores, 1) * scale)
@@ -76,7 +125,7 @@ def _attend(
         decay = tl.exp2(maximum - new_maximum)
         weight = weight * decay + tl.sum(weights, 1)
         maximum = new_maximum
-        values = tl.load(value_cache + offsets, loaded, 0.0)
+        values = keys if REST else tl.load(value_cache + starts + dims, loaded, 0.0).to(query.dtype)
         total = tl.dot(weights.to(query.dtype), values, total * decay[:, None], input_precision="ieee")
     return total, maximum, weight
 
@@ -87,10 +136,18 @@ def _empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _oldest(positions: tl.tensor, origin: tl.tensor, WINDOW: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """The oldest key that each position sees. `origin` is the true position of the first listed key."""
+    return tl.maximum(positions - ((positions + origin) % CHUNK if WINDOW is None else WINDOW - 1), 0)
+
+
+@triton.jit
 def prefill_kernel(
     query: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
+    cache_scales: tl.tensor,
+    alibi_slopes: tl.tensor,
     out: tl.tensor,
     work: tl.tensor,
     block_list: tl.tensor,
@@ -100,8 +157,10 @@ def prefill_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    REST: tl.constexpr,
     BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -114,33 +173,39 @@ def prefill_kernel(
     rows = first_row + tl.arange(0, ROWS)
     dims = tl.arange(0, WIDTH)[None, :]
     inside = (rows < length * GROUP)[:, None] & (dims < SIZE)
-    tokens = (first_token + rows // GROUP).to(tl.int64)[:, None]
-    within = (kv_head * GROUP + rows % GROUP)[:, None] * SIZE + dims
-    queries = tl.load(query + tokens * query_stride + within, inside, 0.0)
+    tokens = (first_token + rows // GROUP).to(tl.int64)
+    heads = kv_head * GROUP + rows % GROUP
+    first_columns = query + tokens * query_stride + heads * (SIZE + REST)
+    queries = _load_queries(first_columns, rows < length * GROUP, SIZE, WIDTH, REST)
+    scale, result_scale = _scales(scale, cache_scales, REST)
+    slopes = None if alibi_slopes is None else tl.load(alibi_slopes + heads)[:, None]
 
     first_position = context + first_row // GROUP
     positions = tl.minimum(context + rows // GROUP, stop - 1)[:, None]
-    caches = (key_cache, value_cache)
     state = _empty_state(ROWS, WIDTH)
     # Between `shared_start` and `shared_stop` every row sees every key, and no mask is needed.
     shared_start = 0
     bounds = (0, 0, positions)
-    if WINDOW is not None:
-        oldest = tl.maximum(first_position - WINDOW + 1, 0)
-        shared_start = tl.cdiv(tl.maximum(stop - WINDOW, 0), KEYS) * KEYS
-        bounds = (oldest, positions - WINDOW + 1, positions)
-        edge = oldest // KEYS * KEYS, tl.minimum(shared_start, stop)
-        state = _attend(state, queries, caches, blocks, kv_head, scale, *edge, bounds, KV_HEADS, SIZE, BLOCK, KEYS)
+    if WINDOW is not None or CHUNK is not None:
+        origin = tl.load(item + 6)
+        oldest = _oldest(tl.minimum(first_position, stop - 1), origin, WINDOW, CHUNK)
+        shared_start = tl.cdiv(_oldest(stop - 1, origin, WINDOW, CHUNK), KEYS) * KEYS
+        bounds = (oldest, _oldest(positions, origin, WINDOW, CHUNK), positions)
+        state = _attend(
+            state, queries, key_cache, value_cache, blocks, kv_head, scale, slopes, positions,
+            oldest // KEYS * KEYS, tl.minimum(shared_start, stop), bounds, KV_HEADS, SIZE, REST, BLOCK, KEYS,
+        )  # fmt: skip
     shared_stop = tl.maximum(tl.minimum(first_position + 1, stop) // KEYS * KEYS, shared_start)
     state = _attend(
-        state, queries, caches, blocks, kv_head, scale, shared_start, shared_stop, None,
-        KV_HEADS, SIZE, BLOCK, KEYS,
+        state, queries, key_cache, value_cache, blocks, kv_head, scale, slopes, positions,
+        shared_start, shared_stop, None, KV_HEADS, SIZE, REST, BLOCK, KEYS,
     )  # fmt: skip
     total, _, weight = _attend(
-        state, queries, caches, blocks, kv_head, scale, shared_stop, stop, bounds, KV_HEADS, SIZE, BLOCK, KEYS
-    )
-    attended = total * (1 / weight)[:, None]
-    tl.store(out + tokens * (KV_HEADS * GROUP * SIZE) + within, attended, inside)
+        state, queries, key_cache, value_cache, blocks, kv_head, scale, slopes, positions,
+        shared_stop, stop, bounds, KV_HEADS, SIZE, REST, BLOCK, KEYS,
+    )  # fmt: skip
+    attended = total * (result_scale / weight)[:, None]
+    tl.store(out + (tokens * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + dims, attended, inside)
 
 
 @triton.jit
@@ -148,6 +213,8 @@ def decode_kernel(
     query: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
+    cache_scales: tl.tensor,
+    alibi_slopes: tl.tensor,
     out: tl.tensor,
     piece_outputs: tl.tensor,
     piece_weights: tl.tensor,
@@ -160,6 +227,7 @@ def decode_kernel(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    REST: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -173,11 +241,17 @@ def decode_kernel(
     heads, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     inside = (heads < GROUP)[:, None] & (dims < SIZE)
     within = heads[:, None] * SIZE + dims
-    queries = tl.load(query + row * query_stride + kv_head * GROUP * SIZE + within, inside, 0.0)
+    first_columns = query + row * query_stride + (kv_head * GROUP + heads) * (SIZE + REST)
+    queries = _load_queries(first_columns, heads < GROUP, SIZE, WIDTH, REST)
+    scale, result_scale = _scales(scale, cache_scales, REST)
+    slopes = (
+        None if alibi_slopes is None else tl.load(alibi_slopes + kv_head * GROUP + heads, heads < GROUP, 0.0)[:, None]
+    )
     total, maximum, weight = _attend(
-        _empty_state(ROWS, WIDTH), queries, (key_cache, value_cache), blocks, kv_head, scale,
-        start // KEYS * KEYS, stop, (start, start, stop - 1), KV_HEADS, SIZE, BLOCK, KEYS,
+        _empty_state(ROWS, WIDTH), queries, key_cache, value_cache, blocks, kv_head, scale, slopes, tl.load(item + 6),
+        start // KEYS * KEYS, stop, (start, start, stop - 1), KV_HEADS, SIZE, REST, BLOCK, KEYS,
     )  # fmt: skip
+    total *= result_scale
     weight = tl.where(weight > 0, weight, 1.0)
     out += (row * KV_HEADS + kv_head) * GROUP * SIZE
     if pieces == 1:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig
-from hpu_runtime.core.mixer_config import AttentionConfig
+from hpu_runtime.core.mixer_config import AttentionConfig, LatentAttentionConfig
 from hpu_runtime.core.model_config import ModelConfig, Sublayer
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.mlp import MLP
 from hpu_runtime.layers.norm import make_norm
+from hpu_runtime.models.cross_attention import CrossAttention
+from hpu_runtime.models.latent_attention import LatentAttention
 from hpu_runtime.models.pass_context import PassContext, Stream
 from hpu_runtime.models.self_attention import SelfAttention
 from hpu_runtime.moe import MoE
@@ -54,5 +56,7 @@ def _build(context: BuildContext, model: ModelConfig, sublayer: Sublayer, block:
         return MLP(context, config, model.hidden_size, name)
     if isinstance(config, MoeConfig):
         return MoE(context, config, model.hidden_size, block)
+    if isinstance(config, LatentAttentionConfig):
+        return LatentAttention(context, config, model, name)
     assert isinstance(config, AttentionConfig)
-    return SelfAttention(context, config, model, name)
+    return (CrossAttention if config.encoder_tokens else SelfAttention)(context, config, model, name)

@@ -26,7 +26,7 @@ class SelfAttention(nn.Module):
         self.query_norm, self.key_norm = (_head_norm(context, config, model, f"{name}.{part}_norm") for part in "qk")
         self._rope = repr(config.rope)
         self._rotate = config.rope and Rotation(context, config.rope)
-        self.attend = Attention(context, config.cache_spec(context.cache), config.scale)
+        self.attend = Attention(context, config.cache_spec(context.cache), config.scale, name)
         output = {f"{name}.{config.output}": model.hidden_size}
         self.output = Linear(context, config.num_heads * size, output, config.output_bias)
 

@@ -162,6 +162,9 @@ class HpuPlatform(Platform):
 
         return wait
 
+    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
+        table.index_copy_(0, rows, values)  # the SDK has this op in fp8, and would lose a write through a view
+
     def synchronize(self) -> None:
         self._mark_step()
         self._hpu.synchronize()

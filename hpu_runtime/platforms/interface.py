@@ -103,6 +103,11 @@ class Platform(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def write_rows(self, table: Tensor, rows: Tensor, values: Tensor) -> None:
+        if table.dtype.itemsize == 1:  # torch copies fp8 only as bytes
+            table, values = table.view(torch.uint8), values.view(torch.uint8)
+        table.index_copy_(0, rows, values)
+
     def matmul_float32(self, left: Tensor, right: Tensor) -> Tensor:
         """A batched product that is not rounded to the operands' dtype."""
         return torch.bmm(left.float(), right.float())

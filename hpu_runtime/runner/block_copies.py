@@ -22,13 +22,13 @@ class BlockCopier:
 
     def graph(self) -> Graph:
         self.upload([])
-        slots, layers = self._slots, self._layers
+        slots, layers, write_rows = self._slots, self._layers, self._platform.write_rows
 
         def graph() -> None:
             sources, targets = slots.long().chunk(2)
             for layer in layers:
                 for cache in layer.caches:
-                    cache.index_copy_(0, targets, cache.index_select(0, sources))
+                    write_rows(cache, targets, cache.index_select(0, sources))
 
         return graph
 

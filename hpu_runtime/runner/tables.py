@@ -1,12 +1,13 @@
 """What the runner knows of each request. Both tables are indexed by the request's row."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
 from graphs import Limits
 from graphs.bucket import Ints
+from hpu_runtime.core.cache_spec import AttentionSpec
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.step import Step
 from hpu_runtime.platforms.interface import Platform
@@ -28,12 +29,15 @@ class DeviceTables:
 
 
 class HostTables:
-    def __init__(self, limits: Limits, groups: Iterable[str], vocab_size: int) -> None:
-        rows, blocks = limits.max_num_seqs + 1, -(-limits.max_model_len // limits.block_size)
+    def __init__(self, limits: Limits, groups: Mapping[str, AttentionSpec], vocab_size: int) -> None:
+        rows = limits.max_num_seqs + 1
         self.token_ids: dict[int, Ints] = {}
         self.known_tokens = np.zeros(rows, np.int64)
         self.scores_prompt = np.zeros(rows, bool)
-        self.blocks = {group: np.zeros((rows, blocks), np.int32) for group in groups}
+        self.blocks = {
+            group: np.zeros((rows, -(-(spec.encoder_tokens or limits.max_model_len) // limits.block_size)), np.int32)
+            for group, spec in groups.items()
+        }
         self.sampling = SamplingTable(rows, vocab_size)
 
     def apply(self, step: Step) -> None:

@@ -3,38 +3,64 @@
 import numpy as np
 import torch
 
-from hpu_runtime.attention import Attention
+from hpu_runtime.attention import Attention, Expansion
 from hpu_runtime.core.cache_spec import AttentionSpec, CacheFormat
 from hpu_runtime.core.step import Batch
 from hpu_runtime.layers.context import BuildContext
+from hpu_runtime.loading.weights import load_weights
 from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.quantization.fp8 import FP8
 from hpu_runtime.runner.input_buffer import InputBuffer, split
 
+FP8_SCALES = (0.125, 0.5)
+PLAIN, VALUE = 10, 12  # the parts of a head that a latent expands to
 
-def dense_attention(query, key, value, first, window):
+
+def alibi_slopes(heads):
+    """As the paper has them: a geometric sequence, and for other counts every other slope of the next one."""
+    whole = 2 ** int(np.log2(heads))
+    first, finer = ([2 ** (-8 * (head + 1) / count) for head in range(count)] for count in (whole, 2 * whole))
+    return first + finer[::2][: heads - whole]
+
+
+def dense_attention(query, key, value, first, spec, scale):
     """Float64 attention of the queries at positions `first` onwards, one head and token at a time."""
     query, key, value = (x.double().numpy() for x in (query, key, value))
-    out = np.zeros_like(query)
+    out = np.zeros((*query.shape[:2], value.shape[2]))
     group = query.shape[1] // key.shape[1]
     for token, head in np.ndindex(query.shape[:2]):
         position = first + token
-        seen = slice(0 if window is None else max(0, position - window + 1), position + 1)
-        scores = key[seen, head // group] @ query[token, head] / np.sqrt(query.shape[2])
+        seen = [
+            each
+            for each in range(spec.encoder_tokens or position + 1)
+            if (not spec.window or position - each < spec.window)
+            and (not spec.chunk or each // spec.chunk == position // spec.chunk)
+        ]
+        scores = key[seen, head // group] @ query[token, head] * scale
+        if spec.alibi:
+            scores += alibi_slopes(spec.num_heads)[head] * np.array(seen)
         weights = np.exp(scores - scores.max())
         out[token, head] = weights @ value[seen, head // group] / weights.sum()
     return torch.from_numpy(out)
 
 
 class Rig:
-    """Sequence `i` has row `i + 1`, random queries, keys and values for `lengths[i]` tokens, and shuffled blocks."""
+    """Sequence `i` has row `i + 1`, random queries, keys and values for `lengths[i]` tokens, and shuffled blocks.
+
+    `form` has further fields of the spec. With a `latent_dim`, keys are latents, and values are not used.
+    """
 
     def __init__(
-        self, platform, kernels, lengths, *, block_size=16, window=None, heads=(6, 2, 24), dtype=torch.float32, spare=3
+        self, platform, kernels, lengths, *, block_size=16, heads=(6, 2, 24), dtype=torch.float32, spare=3, **form
     ):
-        self.platform, self.window, self.block_size, self.dtype, self.heads = platform, window, block_size, dtype, heads
+        heads = (heads[0], 1, heads[2]) if form.get("latent_dim") else heads
+        self.platform, self.block_size, self.dtype, self.heads = platform, block_size, dtype, heads
+        self.spec = spec = AttentionSpec(*heads, block_size, **form)
         context = BuildContext(Kernels(platform, dtype, kernels), CacheFormat(block_size, max(lengths)))
-        self.layer = Attention(context, AttentionSpec(*heads, block_size, window))
+        self.layer = Attention(context, spec)
+        load_weights(self.layer, platform, None, False)
         self.builder = self.layer.builder()
+        lengths = [max(length, spec.encoder_tokens or 0) for length in lengths]
         needed = [-(-length // block_size) for length in lengths]
         self.layer.allocate(1 + sum(needed) + spare)
         ids = iter(np.random.default_rng(0).permutation(sum(needed) + spare) + 1)
@@ -47,6 +73,20 @@ class Rig:
             for length in lengths
         ]
         self._graphs = {}
+        self.query_size, self.value_size = heads[2], heads[2]
+        if spec.fp8:  # values that the cache holds exactly, under scales that differ
+            self.layer.cache_scales.scales.copy_(torch.tensor(FP8_SCALES))
+            for parts in self.qkv:
+                parts[1:] = [
+                    ((x / s).to(FP8).float() * s).to(dtype) for x, s in zip(parts[1:], FP8_SCALES, strict=True)
+                ]
+        if spec.latent_dim:
+            self.query_size, self.value_size = heads[2] - spec.latent_dim + PLAIN, VALUE
+            shapes = [(heads[0], size, spec.latent_dim) for size in (PLAIN, VALUE)]
+            self.ups = [(torch.randn(shape, generator=generator) / spec.latent_dim**0.5).to(dtype) for shape in shapes]
+            self.expansion = Expansion(*(up.to(platform.device) for up in self.ups))
+            for parts in self.qkv:
+                parts[0] = parts[0][..., : self.query_size]
 
     def slots(self, sequence, start, stop):
         index, offset = np.divmod(np.arange(start, stop), self.block_size)
@@ -54,10 +94,9 @@ class Rig:
 
     def preload(self, sequence, stop, start=0):
         """Put a sequence's keys and values into the cache directly."""
-        for cache, source in zip(self.layer.caches, self.qkv[sequence][1:], strict=True):
-            cache.index_copy_(
-                0, self.slots(sequence, start, stop).to(cache.device), source[start:stop].to(cache.device)
-            )
+        _, key, value = (x[start:stop].to(self.platform.device) for x in self.qkv[sequence])
+        if stop > start:
+            self.layer.store(key, value, self.slots(sequence, start, stop).to(key.device))
 
     def run(self, bucket, prompts=(), decodes=(), filler=0.0):
         """`prompts` holds (sequence, start, count) and `decodes` (sequence, position). Returns each one's output."""
@@ -82,7 +121,10 @@ class Rig:
 
     def expected(self, sequence, start, count=1):
         query, key, value = self.qkv[sequence]
-        return dense_attention(query[start : start + count], key, value, start, self.window)
+        if size := self.spec.latent_dim:
+            plain, value = (torch.einsum("tl,hdl->thd", key[:, 0, :size].double(), up.double()) for up in self.ups)
+            key = torch.cat((plain, key[..., size:].expand(-1, self.heads[0], -1)), 2)
+        return dense_attention(query[start : start + count], key, value, start, self.spec, self.heads[2] ** -0.5)
 
     def check(self, bucket, prompts=(), decodes=(), tolerance=2e-5, **options):
         for piece, actual in zip([*prompts, *decodes], self.run(bucket, prompts, decodes, **options), strict=True):
@@ -100,13 +142,17 @@ class Rig:
         ragged_sizes = {f"layer/{k}": v for k, v in self.builder.ragged_sizes(bucket, self.table.shape[1]).items()}
         inputs = InputBuffer(self.platform, arrays, ragged_sizes)
         heads, kv_heads, size = self.heads
-        *tensors, out = (
-            self.platform.zeros((bucket.tokens, h, size), self.dtype) for h in (heads, kv_heads, kv_heads, heads)
-        )
+        shapes = (heads, self.query_size), (kv_heads, size), (kv_heads, size), (heads, self.value_size)
+        *tensors, out = (self.platform.zeros((bucket.tokens, *shape), self.dtype) for shape in shapes)
 
         def graph():
             positions = split(inputs.tensor, inputs.spans, "")["positions"]
             metadata = self.builder.metadata(split(inputs.tensor, inputs.spans, "layer/"), positions, bucket)
-            out.copy_(self.layer(*tensors, {self.layer.group: metadata}))
+            if self.spec.latent_dim:
+                out.copy_(self.layer.latent(*tensors[:2], self.expansion, {self.layer.group: metadata}))
+            elif self.spec.encoder_tokens:
+                out.copy_(self.layer.cross(tensors[0], {self.layer.group: metadata}))
+            else:
+                out.copy_(self.layer(*tensors, {self.layer.group: metadata}))
 
         return self.platform.capture(graph), inputs, tensors, out

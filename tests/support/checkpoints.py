@@ -25,6 +25,28 @@ _SIZES = {
     "eos_token_id": None,
 }
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 28,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 18,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 100.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 128,
+        "mscale": 0.707,
+        "mscale_all_dim": 0.9,
+    },
+}
 FAMILIES = {
     "llama": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_LLAMA3}, "mlp_bias": True}),
     "qwen2": (
@@ -53,13 +75,45 @@ FAMILIES = {
         "GraniteMoe",
         {"num_local_experts": 4, "num_experts_per_tok": 2, "residual_multiplier": 0.4, "attention_multiplier": 0.3},
     ),
+    "gemma3": (
+        "Gemma3Text",
+        {
+            "head_dim": 24,
+            "sliding_window": 21,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "query_pre_attn_scalar": 17,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            },
+        },
+    ),
+    "llama4": (
+        "Llama4Text",
+        {
+            "head_dim": 24,
+            "attention_chunk_size": 24,
+            "no_rope_layers": [1, 0],
+            "floor_scale": 7,
+            "attn_scale": 0.5,
+            "num_local_experts": 3,
+            "interleave_moe_layer_step": 2,
+            "intermediate_size_mlp": 64,
+        },
+    ),
+    "bloom": ("Bloom", {"intermediate_size": ..., "num_key_value_heads": ..., "max_position_embeddings": ...}),
+    "deepseek_v2": (
+        "DeepseekV2",
+        {**_DEEPSEEK, "q_lora_rank": None, "topk_method": "group_limited_greedy", "n_shared_experts": 2},
+    ),
+    "deepseek_v3": ("DeepseekV3", {**_DEEPSEEK, "q_lora_rank": 40, "attention_bias": True}),
     "mistral": ("Mistral", {"sliding_window": 21}),
     "granite": (
         "Granite",
         {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 2.0},
     ),
 }
-MOE_FAMILIES = ("mixtral", "qwen3_moe", "granite_moe")
+MOE_FAMILIES = ("mixtral", "qwen3_moe", "granite_moe", "llama4", "deepseek_v2", "deepseek_v3")
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
@@ -105,14 +159,16 @@ class Checkpoints:
 
 def make_checkpoint(folder, family, tokenizer=False, **overrides):
     name, options = FAMILIES[family]
-    config = getattr(transformers, f"{name}Config")(**copy.deepcopy(_SIZES | options | overrides))
+    options = {key: value for key, value in (_SIZES | options | overrides).items() if value is not ...}
+    config = getattr(transformers, f"{name}Config")(**copy.deepcopy(options))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(len(family))
-    for key, parameter in model.named_parameters():
+    biases = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("correction_bias")]
+    for key, parameter in [*model.named_parameters(), *biases]:
         # The default initialisation has zero biases, unit norms and nearly flat attention, which hide faults.
         noise = torch.randn(parameter.shape, generator=generator)
         scale = parameter.shape[-1] ** -0.5 * 1.5 if parameter.dim() > 1 else 0.2
-        parameter.data = noise * scale + ("norm" in key)
+        parameter.data = noise * scale + (("norm" in key or "ln_f" in key) and "bias" not in key and family != "gemma3")
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder, max_shard_size="200KB")
     if tokenizer:

@@ -1,0 +1,32 @@
+"""The sublayer through which a decoder reads an encoder's output."""
+
+from torch import Tensor, nn
+
+from hpu_runtime.attention import Attention
+from hpu_runtime.core.mixer_config import AttentionConfig
+from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.layers.context import BuildContext
+from hpu_runtime.layers.linear import Linear
+from hpu_runtime.models.pass_context import PassContext
+
+
+class CrossAttention(nn.Module):
+    def __init__(self, context: BuildContext, config: AttentionConfig, model: ModelConfig, name: str) -> None:
+        super().__init__()
+        self._size = size = config.head_dim
+        query, key, value, output = (f"{name}.{part}" for part in (*config.inputs, config.output))
+        self.query = Linear(context, model.hidden_size, {query: config.num_heads * size}, config.qkv_bias)
+        parts = dict.fromkeys((key, value), config.num_kv_heads * size)
+        self.key_value = Linear(context, model.hidden_size, parts, config.qkv_bias and (config.key_has_bias or [value]))
+        self.attend = Attention(context, config.cache_spec(context.cache), config.scale, name)
+        self.group = self.attend.group
+        self.output = Linear(context, config.num_heads * size, {output: model.hidden_size}, config.output_bias)
+
+    def store(self, encoded: Tensor, slots: Tensor) -> None:
+        """Once for each request: keep the keys and values of the encoder's [tokens, hidden] output."""
+        key, value = self.key_value(encoded).unflatten(1, (-1, self._size)).chunk(2, dim=1)
+        self.attend.store(key, value, slots)
+
+    def forward(self, x: Tensor, context: PassContext) -> Tensor:
+        query = self.query(x).unflatten(1, (-1, self._size))
+        return self.output(self.attend.cross(query, context.metadata).flatten(1))
