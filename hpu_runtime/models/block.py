@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig
-from hpu_runtime.core.mixer_config import AttentionConfig, LatentAttentionConfig
+from hpu_runtime.core.mixer_config import AttentionConfig, LatentAttentionConfig, MambaConfig
 from hpu_runtime.core.model_config import ModelConfig, Sublayer
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.mlp import MLP
 from hpu_runtime.layers.norm import make_norm
+from hpu_runtime.mamba import MambaMixer
 from hpu_runtime.models.cross_attention import CrossAttention
 from hpu_runtime.models.latent_attention import LatentAttention
 from hpu_runtime.models.pass_context import PassContext, Stream
@@ -47,6 +48,8 @@ class _Residual(nn.Module):
             return self.body(x)
         if isinstance(self.body, MoE):
             return self.body(x, context.twins)
+        if isinstance(self.body, MambaMixer):
+            return self.body(x, context.metadata, context.writes)
         return self.body(x, context)
 
 
@@ -56,6 +59,8 @@ def _build(context: BuildContext, model: ModelConfig, sublayer: Sublayer, block:
         return MLP(context, config, model.hidden_size, name)
     if isinstance(config, MoeConfig):
         return MoE(context, config, model.hidden_size, block)
+    if isinstance(config, MambaConfig):
+        return MambaMixer(context, config, model.hidden_size, name)
     if isinstance(config, LatentAttentionConfig):
         return LatentAttention(context, config, model, name)
     assert isinstance(config, AttentionConfig)
