@@ -14,7 +14,9 @@ class HpuConvolution(StaticConvolution):
     def _prompts(inputs: Tensor, weight: Tensor, bias: Tensor | None, metadata: Mamba2Metadata) -> Tensor:
         prompts, bounds, tokens = metadata.num_prompts, metadata.query_start_loc, metadata.num_prompt_tokens
         history = inputs[:-tokens].view(prompts, -1, inputs.shape[1])
-        slots = torch.where(bounds[1:] > bounds[:-1], torch.arange(prompts, dtype=torch.int32, device=bounds.device), _SKIPPED)
+        slots = torch.where(
+            bounds[1:] > bounds[:-1], torch.arange(prompts, dtype=torch.int32, device=bounds.device), _SKIPPED
+        )
         loads = metadata.has_initial_states[:prompts]
         # Filler tokens come out undefined. The scan gathers real ones only.
         return torch.ops.hpu.causal_conv1d_fwd(

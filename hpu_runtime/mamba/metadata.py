@@ -104,7 +104,7 @@ def prepare_mamba2_metadata(
         return np.concatenate((padded(first, size), padded(values[real:], bucket.decode_rows)))
 
     return {
-        "has_initial_states": with_rows(cached > 0, prompts, batch.starts > 0),
+        "has_initial_states": with_rows(np.sign(cached), prompts, np.sign(batch.starts)),
         "load": with_rows(slots.load[:real], prompts, slots.load),
         "store": with_rows(stores, chunks, slots.store),
         "query_start_loc": padded(np.append(0, ends), prompts + 1, total),

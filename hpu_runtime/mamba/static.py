@@ -30,9 +30,7 @@ def _initial(pool: Tensor, slots: Tensor, present: Tensor) -> Tensor:
     return torch.where(present.view(-1, *[1] * (pool.dim() - 1)) > 0, pool.index_select(0, slots), 0)
 
 
-def _joined(
-    halves: list[tuple[Tensor, Tensor]], pool: Tensor, metadata: Mamba2Metadata
-) -> tuple[Tensor, list[Write]]:
+def _joined(halves: list[tuple[Tensor, Tensor]], pool: Tensor, metadata: Mamba2Metadata) -> tuple[Tensor, list[Write]]:
     outputs, states = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*halves, strict=True))
     return outputs, [(pool, metadata.state_indices_tensor.store.long(), states.to(pool.dtype))]
 
@@ -108,7 +106,12 @@ def _scan_prompts(
     x: Tensor, dt: Tensor, b: Tensor, c: Tensor, dynamics: Dynamics, pool: Tensor, metadata: Mamba2Metadata
 ) -> tuple[Tensor, Tensor]:
     """The outputs, and the state at the end of each chunk."""
-    chunks, size, (_, heads, head_dim), (_, groups, state_size) = metadata.num_chunks, metadata.chunk_size, x.shape, b.shape
+    chunks, size, (_, heads, head_dim), (_, groups, state_size) = (
+        metadata.num_chunks,
+        metadata.chunk_size,
+        x.shape,
+        b.shape,
+    )
     dtype = x.dtype
     operand = torch.float32 if dtype == torch.float16 else dtype  # a state can outgrow float16
 

@@ -20,7 +20,12 @@ class TritonConvolution:
         tokens, prompts, chunks = metadata.num_prompt_tokens, metadata.num_prompts, metadata.num_chunks
         (width, channels), (load, store) = weight.shape, metadata.state_indices_tensor
         out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-        shared = {"x_stride": x.stride(0), "channels": channels, "width": width, "kept": triton.next_power_of_2(width - 1)}
+        shared = {
+            "x_stride": x.stride(0),
+            "channels": channels,
+            "width": width,
+            "kept": triton.next_power_of_2(width - 1),
+        }
         if tokens:
             # Only a prompt's first tile may reach into its stored inputs.
             assert metadata.chunk_size >= width - 1

@@ -29,9 +29,17 @@ class TritonScan:
         block_n, whole_head = (max(_SMALLEST_DOT, triton.next_power_of_2(size)) for size in (state_size, head_dim))
         constants = dynamics.a, dynamics.d, dynamics.dt_bias, pool
         shared = {
-            **{"x_stride": x.stride(0), "dt_stride": dt.stride(0), "b_stride": b.stride(0), "c_stride": c.stride(0)},
-            **{"low": dynamics.dt_limits[0], "high": min(dynamics.dt_limits[1], _LARGEST_STEP)},
-            **{"heads": heads, "groups": groups, "head_dim": head_dim, "state_size": state_size, "block_n": block_n},
+            "x_stride": x.stride(0),
+            "dt_stride": dt.stride(0),
+            "b_stride": b.stride(0),
+            "c_stride": c.stride(0),
+            "low": dynamics.dt_limits[0],
+            "high": min(dynamics.dt_limits[1], _LARGEST_STEP),
+            "heads": heads,
+            "groups": groups,
+            "head_dim": head_dim,
+            "state_size": state_size,
+            "block_n": block_n,
         }
         if tokens:
             block_p = min(whole_head, _SCAN_STATE_TILE // block_n)
@@ -91,7 +99,11 @@ def scan_kernel(
     for chunk in range(first, last + 1):
         tokens = tl.load(edges + chunk).to(tl.int64) + t
         real = tokens < tl.load(edges + chunk + 1)
-        rows, in_head, in_state = tokens[:, None], real[:, None] & (p < head_dim), real[:, None] & (n < state_size)[None, :]
+        rows, in_head, in_state = (
+            tokens[:, None],
+            real[:, None] & (p < head_dim),
+            real[:, None] & (n < state_size)[None, :],
+        )
         xs = tl.load(x + rows * x_stride + head * head_dim + p, in_head, 0.0)
         bs = tl.load(b + rows * b_stride + group_columns, in_state, 0.0)
         cs = tl.load(c + rows * c_stride + group_columns, in_state, 0.0)

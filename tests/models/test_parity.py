@@ -29,7 +29,10 @@ def test_batches_across_block_chunk_and_bucket_edges(start, checkpoints, family,
         assert tokens[-6:] == checkpoint.logits(tokens).argmax(-1)[-7:-1].tolist()
         assert result.prompt_logprobs[0] is None
         assert all(token in entries for token, entries in zip(tokens[1:], result.prompt_logprobs[1:], strict=False))
-    assert llm.stats().kernels["attention"] == kernels.replace("auto", "ragged")
+    if family == "mamba2":
+        assert llm.stats().kernels["mamba.convolution"] == kernels.replace("auto", "static")
+    else:
+        assert llm.stats().kernels["attention"] == kernels.replace("auto", "ragged")
     assert llm.stats().graphs_built_after_warmup == 0
 
 
@@ -42,7 +45,7 @@ def test_prefix_hits_and_preemption(start, checkpoints, family, kernels):
     results = llm.generate(prompts, GREEDY)
     assert_matches_transformers(checkpoint, results)
     assert [result.num_cached_tokens for result in results] == [0, 32, 32]
-    assert llm.stats().preemptions > 0
+    assert (llm.stats().preemptions > 0) == (family != "mamba2")  # a state never grows
 
 
 def test_mixed_passes(start, checkpoints, kernels):

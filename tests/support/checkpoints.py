@@ -47,6 +47,7 @@ _DEEPSEEK = {
         "mscale_all_dim": 0.9,
     },
 }
+_BAMBA_MIXER = {"mamba_n_heads": 8, "mamba_d_head": 24, "mamba_d_state": 10, "mamba_chunk_size": 16}
 FAMILIES = {
     "llama": ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_LLAMA3}, "mlp_bias": True}),
     "qwen2": (
@@ -107,13 +108,66 @@ FAMILIES = {
         {**_DEEPSEEK, "q_lora_rank": None, "topk_method": "group_limited_greedy", "n_shared_experts": 2},
     ),
     "deepseek_v3": ("DeepseekV3", {**_DEEPSEEK, "q_lora_rank": 40, "attention_bias": True}),
+    "mamba2": (
+        "Mamba2",
+        {
+            **dict.fromkeys(("intermediate_size", "num_attention_heads", "num_key_value_heads"), ...),
+            "num_heads": 6,
+            "head_dim": 32,
+            "state_size": 10,
+            "n_groups": 3,
+            "chunk_size": 16,
+            "use_bias": True,
+            "max_position_embeddings": ...,
+            "time_step_limit": (0.3, 2.0),
+        },
+    ),
+    "bamba": ("Bamba", {**_BAMBA_MIXER, "mamba_n_groups": 2, "attn_layer_indices": [1]}),
+    "granite_hybrid": (
+        "GraniteMoeHybrid",
+        {
+            **_BAMBA_MIXER,
+            "layer_types": ["mamba", "attention"],
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "shared_intermediate_size": 48,
+            "residual_multiplier": 0.4,
+            "attention_multiplier": 0.3,
+        },
+    ),
+    "nemotron_h": (
+        "NemotronH",
+        {
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 20,
+            "ssm_state_size": 10,
+            "n_groups": 2,
+            "chunk_size": 16,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 48,
+            "num_hidden_layers": ...,
+            "layers_block_type": ["mamba", "attention", "mlp", "moe"],
+            "head_dim": 24,
+            "conv_kernel": 3,
+        },
+    ),
     "mistral": ("Mistral", {"sliding_window": 21}),
     "granite": (
         "Granite",
         {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 2.0},
     ),
 }
-MOE_FAMILIES = ("mixtral", "qwen3_moe", "granite_moe", "llama4", "deepseek_v2", "deepseek_v3")
+MOE_FAMILIES = (
+    "mixtral",
+    "qwen3_moe",
+    "granite_moe",
+    "llama4",
+    "deepseek_v2",
+    "deepseek_v3",
+    "granite_hybrid",
+    "nemotron_h",
+)
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"

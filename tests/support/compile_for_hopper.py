@@ -1,5 +1,8 @@
 """Compiles the Triton kernels for an H100 without one. The interpreter accepts much that the compiler does not."""
 
+import tempfile
+from pathlib import Path
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -9,11 +12,13 @@ from graphs import Bucket
 from hpu_runtime.attention import layer, triton_tiles
 from hpu_runtime.layers import triton_layers
 from hpu_runtime.layers.activation import ACTIVATIONS
+from hpu_runtime.mamba.operations import CONVOLUTION, GATED_NORM, SCAN
 from hpu_runtime.moe import ExpertsSpec, ExpertWeights, Projection, Routing, triton_experts
 from hpu_runtime.platforms import open_platform
-from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.platforms.kernels import Implementation, Kernels
 from hpu_runtime.quantization.fp8 import Fp8Scheme, quantize_weight
 from hpu_runtime.sampling.triton_truncate import truncate
+from tests.support import mamba_rig
 from tests.support.attention_rig import Rig
 
 _SHARED_MEMORY = 227 * 1024
@@ -64,6 +69,14 @@ if __name__ == "__main__":
         )
         routing = Routing(torch.zeros(tokens, 2), torch.zeros(tokens, 2, dtype=torch.int32))
         triton_experts.TritonExperts(spec, Kernels(open_platform("cpu"), x.dtype))(x[:tokens], weights, routing)
-    for window in (None, 300):
-        shape = {"heads": (32, 8, 128), "block_size": 128, "dtype": torch.bfloat16, "window": window}
+    forms = {"window": None}, {"window": 300}, {"chunk": 256, "fp8": True}, {"alibi": True}
+    for form in (*forms, {"latent_dim": 512, "heads": (16, 1, 576)}):
+        shape = {"heads": (32, 8, 128), "block_size": 128, "dtype": torch.bfloat16} | form
         Rig(open_platform("cpu"), "attention=triton", [50, 50], **shape).run(Bucket(64, 0, 2), [(0, 0, 50)], [(1, 20)])
+    for operation in (CONVOLUTION, SCAN, GATED_NORM):
+        operation.implementations["triton"] = Implementation(operation.implementations["triton"].target)
+    for dtype, state_size in ((torch.bfloat16, 128), (torch.float32, 256)):
+        with tempfile.TemporaryDirectory() as folder:
+            sizes = {"chunk": None, "dtype": dtype, "head_dim": 64, "state_size": state_size}
+            rig = mamba_rig.Rig(open_platform("cpu"), "mamba=triton", Path(folder), [1, 1], **sizes)
+        rig.outputs(Bucket(64, 0, 2), [(0, 0, 1, 1, 1)], [(1, 0, 1, 2, 2)])
