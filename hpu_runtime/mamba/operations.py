@@ -19,7 +19,7 @@ _LARGEST_TRITON_STATE = 256
 _CHUNK = 16
 # Two prompts, of which one continues, and two decode rows: no filler token, whose output may be anything.
 _BUCKET = Bucket(24, 0, 2, 0)
-_BATCH = Batch(np.arange(1, 5), np.array([0, 9, 4, 7]), np.array([3, 21, 1, 1]), 2, {})
+_BATCH = Batch(np.arange(1, 5), np.array([0, 12, 4, 7]), np.array([17, 7, 1, 1]), 2, {})
 _SLOTS = StateSlots(load=np.array([1, 2, 3, 1]), store=np.array([4, 2, 3, 5]))
 _NAMES = tuple(prepare_mamba2_metadata(_BATCH, _SLOTS, _BUCKET, _CHUNK, 2))
 

@@ -10,6 +10,7 @@ from hpu_runtime.layers.context import Write
 from hpu_runtime.mamba.metadata import Mamba2Metadata
 
 _LARGEST_STATE = 1e30
+_LARGEST_INPUT = 1e10  # three of them multiply to a state
 
 
 class Dynamics(NamedTuple):
@@ -23,6 +24,12 @@ class Dynamics(NamedTuple):
     def step_sizes(self, dt: Tensor) -> Tensor:
         low, high = self.dt_limits
         return F.softplus(dt.float() + self.dt_bias).clamp(low, min(high, _LARGEST_STATE))
+
+
+def _finite(values: Tensor, limit: float) -> Tensor:
+    """Filler may hold anything, but no pool may: Gaudi can gather rows by a matmul."""
+    limit = min(limit, torch.finfo(values.dtype).max)
+    return values.nan_to_num().clamp(-limit, limit)
 
 
 def _initial(pool: Tensor, slots: Tensor, present: Tensor) -> Tensor:
@@ -42,7 +49,7 @@ class StaticConvolution:
     def convolve(
         cls, x: Tensor, weight: Tensor, bias: Tensor | None, pool: Tensor, metadata: Mamba2Metadata
     ) -> tuple[Tensor, list[Write]]:
-        tokens, prompts = metadata.num_prompt_tokens, metadata.num_prompts
+        tokens, prompts, x = metadata.num_prompt_tokens, metadata.num_prompts, _finite(x, _LARGEST_INPUT)
         history = _initial(pool, metadata.state_indices_tensor.load, metadata.has_initial_states)
         halves = []
         if tokens:
@@ -95,8 +102,8 @@ class StaticScan:
 
 def _step(x: Tensor, dt: Tensor, b: Tensor, c: Tensor, dynamics: Dynamics, state: Tensor) -> tuple[Tensor, Tensor]:
     rows, groups, state_size = b.shape
-    inputs = x.float()
-    gain = (inputs * dt[..., None]).reshape(rows, groups, -1, 1) * b.float()[:, :, None]
+    inputs, dt, b = (_finite(each.float(), _LARGEST_INPUT) for each in (x, dt, b))
+    gain = (inputs * dt[..., None]).reshape(rows, groups, -1, 1) * b[:, :, None]
     state = state * (dt * dynamics.a).exp()[..., None, None] + gain.view(state.shape)
     y = (state.view(rows, groups, -1, state_size) @ c.float()[..., None]).view(x.shape)
     return (y + inputs * dynamics.d[:, None]).to(x.dtype), state
@@ -148,11 +155,11 @@ def _carry(gains: Tensor, totals: Tensor, pool: Tensor, metadata: Mamba2Metadata
     loads = torch.where(within == 0, metadata.has_initial_states.index_select(0, owners), 0)
     initial = _initial(pool, metadata.state_indices_tensor.load.index_select(0, owners), loads).float()
     # Other prompts' chunks enter the matmul with weight zero, which only cancels a finite number.
-    gains = (gains + initial * totals.exp()[..., None, None]).nan_to_num().clamp(-_LARGEST_STATE, _LARGEST_STATE)
+    gains = _finite(gains + initial * totals.exp()[..., None, None], _LARGEST_STATE)
 
     # Summed for each pair of chunks: the difference of two running sums would lose the small decays.
     distance = torch.where(owners[:, None] == owners, order[:, None] - order, -1)
-    between = torch.where(distance > 0, totals.t()[..., None], 0).cumsum(1)
+    between = torch.where(distance > 0, totals.nan_to_num().t()[..., None], 0).cumsum(1)
     decay = torch.where(distance >= 0, between, -torch.inf).exp()
     ends = (decay @ gains.view(chunks, heads, -1).transpose(0, 1)).transpose(0, 1).reshape(gains.shape)
     return torch.where(within.view(-1, 1, 1, 1) == 0, initial, torch.cat((ends[:1], ends[:-1]))).contiguous(), ends

@@ -56,11 +56,10 @@ def test_a_prompt_in_pieces(rig, counts):
         rig.run(Bucket(8, 0), [(0, start, count, 1, 1)])
 
 
-@pytest.mark.parametrize("leftover", [None, float("nan")])
-def test_a_new_request_ignores_what_its_slot_holds(rig, leftover):
+def test_a_new_request_ignores_what_its_slot_holds(rig):
     rig = rig([1, 1, 2])
-    for pool in rig.layer.caches if leftover else ():
-        pool.fill_(leftover)
+    for pool in rig.layer.caches:
+        pool.fill_(1e30)
     rig.run(Bucket(8, 0, 2, 0), [(0, 0, 1, 1, 1), (2, 0, 2, 3, 3)], [(1, 0, 1, 2, 2)])
 
 
