@@ -10,6 +10,7 @@ import numpy as np
 from graphs import Plan
 from hpu_runtime.core.cache_spec import CacheFormat
 from hpu_runtime.core.errors import InputError, require_choice, require_flag, require_int, require_number
+from hpu_runtime.core.quantization_config import INSTEAD_OF_INC
 
 BLOCK_SIZES = range(16, 257)
 DTYPES = {
@@ -76,6 +77,8 @@ class Settings:
         require_int("block_size", self.block_size, BLOCK_SIZES[0], BLOCK_SIZES[-1])
         require_int("layers_per_region", self.layers_per_region)
         require_int("tensor_parallel_size", self.tensor_parallel_size, 1, 1)
+        if self.kv_cache_dtype == "fp8_inc":
+            raise InputError(f"kv_cache_dtype='fp8_inc' is for Intel Neural Compressor; {INSTEAD_OF_INC}")
         require_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8", "fp8_e4m3"])
         require_choice("mamba_ssm_cache_dtype", self.mamba_ssm_cache_dtype, ["auto", *DTYPES])
         require_flag("async_scheduling", False if self.async_scheduling is None else self.async_scheduling)

@@ -13,6 +13,7 @@ from hpu_runtime.core.cache_spec import CacheFormat, CacheSpec
 from hpu_runtime.core.quantization_config import QuantizationConfig
 from hpu_runtime.core.step import Batch
 from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.quantization.source import Fp8Source, has_scale
 
 # A table, the rows to replace, and their values.
 Write = tuple[Tensor, Tensor, Tensor]
@@ -28,10 +29,20 @@ class BuildContext:
     kernels: Kernels
     cache: CacheFormat
     quantization: QuantizationConfig | None = None
+    stored_quantized: bool = False  # the weights come as fp8, and are not quantised while loading
 
     @property
     def dtype(self) -> torch.dtype:
         return self.kernels.dtype
+
+    def fp8_source(self, weights: Iterable[str], names: Collection[str] | None = None) -> Fp8Source | None:
+        """How a layer gets these weights in fp8, if it does. `names` are the checkpoint's tensors, once known."""
+        if self.quantization is None:
+            return None
+        stored = names if self.stored_quantized else None
+        if stored is not None and not any(has_scale(weight, stored) for weight in weights):
+            return None
+        return Fp8Source(self.quantization, self.kernels.platform.traits.fp8_limit, stored)
 
     def weight(self, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
         """A parameter with no memory yet, so that a model can be checked and sized before it is loaded."""
@@ -45,7 +56,10 @@ class Loadable(nn.Module):
         """See the checkpoint's tensor names, if they are spelt in several ways."""
 
     def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
-        """Each checkpoint tensor that this layer takes, and the part of a parameter that receives it."""
+        """Each checkpoint tensor that this layer takes, and the part of a parameter that receives it.
+
+        The loader fills each before it asks for the next. It also asks while the parameters have no memory.
+        """
         return iter(())
 
     def finish_loading(self) -> None:

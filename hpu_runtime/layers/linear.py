@@ -1,13 +1,19 @@
 """Linear layers and the embedding."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.layers.context import BuildContext, Loadable
+from hpu_runtime.layers.fp8_matmul import LINEAR_FP8, is_aligned
 from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, cpu_objection
+from hpu_runtime.quantization import fp8
+from hpu_runtime.quantization.source import Fp8Source
 
 
 class StaticMatmul(nn.Module):
@@ -40,31 +46,70 @@ class Linear(Loadable):
     """One matmul for the checkpoint's layers in `parts` (name to width), whose outputs lie side by side."""
 
     def __init__(
-        self, context: BuildContext, inputs: int, parts: Mapping[str, int], bias: bool | Collection[str] = False
+        self,
+        context: BuildContext,
+        inputs: int,
+        parts: Mapping[str, int],
+        bias: bool | Collection[str] = False,
+        precise: bool = False,
     ) -> None:
-        """`bias` may name the parts that have one."""
+        """`bias` may name the parts that have one. A `precise` layer is fp8 only if the checkpoint stores it so."""
         super().__init__()
-        self._parts = parts
+        self._context, self._inputs, self._parts = context, inputs, parts
         self._biased = parts.keys() if bias is True else bias or ()
-        self._prepare = context.kernels.choose(LINEAR)
-        self.weight = context.weight(sum(parts.values()), inputs)
+        self._declare(None if precise else context.fp8_source(()))
         self.bias = context.weight(sum(parts.values())) if bias else None
 
+    def _declare(self, source: Fp8Source | None) -> None:
+        context, inputs, outputs = self._context, self._inputs, sum(self._parts.values())
+        self._source = source
+        self.weight = context.weight(outputs, inputs, dtype=fp8.FP8 if source else None)
+        self.scale = self.input_scale = None
+        if source is None:
+            self._prepare: Callable[..., Any] = context.kernels.choose(LINEAR)
+            return
+        groups, ragged = divmod(inputs, source.scheme.activation_group(inputs))
+        if ragged:
+            raise InputError(
+                f"{next(iter(self._parts))} has {inputs} inputs, and block scales need a multiple of {fp8.BLOCK}; "
+                "use a checkpoint with channel scales"
+            )
+        self._prepare = context.kernels.choose(LINEAR_FP8, (source.scheme, is_aligned(inputs, outputs)))
+        self.scale = context.weight(outputs, groups, dtype=torch.float32)
+        self.input_scale = context.weight(1, dtype=torch.float32) if source.has_input_scales else None
+
+    def note_checkpoint(self, names: Collection[str]) -> None:
+        if self._context.stored_quantized:
+            self._declare(self._context.fp8_source((f"{part}.weight" for part in self._parts), names))
+
     def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
-        for kind, parameter in self.named_parameters():
-            for name, rows in zip(self._parts, parameter.split(list(self._parts.values())), strict=True):
-                if kind == "weight" or name in self._biased:
-                    yield f"{name}.{kind}", rows
-                else:
-                    rows.zero_()
+        if self.input_scale is not None:
+            self.input_scale.zero_()
+        for (name, width), end in zip(self._parts.items(), accumulate(self._parts.values()), strict=True):
+            rows = slice(end - width, end)
+            if self._source is None or self.scale is None:
+                yield f"{name}.weight", self.weight[rows]
+                continue
+            yield from self._source.weight(f"{name}.weight", self.weight[rows], self.scale[rows])
+            if self.input_scale is not None:
+                yield from self._source.input_scale(name, self.input_scale)
+        if self.bias is not None:
+            for name, part in zip(self._parts, self.bias.zero_().split(list(self._parts.values())), strict=True):
+                if name in self._biased:
+                    yield f"{name}.bias", part
 
     def dense_weight(self) -> Tensor:
         """The [outputs, inputs] weight in the model's dtype. Call it in `finish_loading`, before the matmul is made."""
-        return self.weight
+        if self.scale is None:
+            return self.weight
+        return fp8.dequantize_rows(self.weight, self.scale, self._context.dtype)
 
     def finish_loading(self) -> None:
-        self.matmul = self._prepare(self.weight, self.bias)
-        del self.weight, self.bias  # the matmul keeps them, in its own form
+        if self._source is None:
+            self.matmul = self._prepare(self.weight, self.bias)
+        else:
+            self.matmul = self._prepare(self.weight, self.scale, self.input_scale, self.bias, self._source.limit)
+        del self.weight, self.bias, self.scale, self.input_scale  # the matmul keeps them, in its own form
 
     def forward(self, x: Tensor) -> Tensor:
         return self.matmul(x)

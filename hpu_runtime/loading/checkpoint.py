@@ -11,6 +11,7 @@ from hpu_runtime.core.json_file import JsonFile
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_MODELOPT = "hf_quant_config.json"
 _SMALL_FILES = ("*config.json", "*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "*.jinja", _INDEX)
 
 
@@ -31,6 +32,9 @@ class Checkpoint:
                 f"{model} has no config.json; give a folder or hub id that holds a transformers checkpoint"
             )
         self.config = JsonFile.read(self.folder / "config.json")
+        if (self.folder / _MODELOPT).exists() and not self.config.has("quantization_config"):
+            quantization = {**JsonFile.read(self.folder / _MODELOPT).values, "quant_method": "modelopt"}
+            self.config = JsonFile(self.config.name, {**self.config.values, "quantization_config": quantization})
         generation = self.folder / "generation_config.json"
         self.generation_config = JsonFile.read(generation) if generation.exists() else JsonFile(generation.name, {})
 

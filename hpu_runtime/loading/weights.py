@@ -16,10 +16,15 @@ from hpu_runtime.core.model_config import CheckpointNames
 from hpu_runtime.core.progress import tracked
 from hpu_runtime.layers.context import Loadable
 from hpu_runtime.platforms import Platform
+from hpu_runtime.quantization.fp8 import FP8
 
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 # Old checkpoints carry their rotary tables.
 _COMPUTED_HERE = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+# Static scales of what is scaled dynamically here, or kept in 16 bits.
+_SPARE_SCALES = r"[._](k|v|kv|q|prob|output)_scale$|(experts|_linear)\..*(input|activation)_scale$"
+_SCALE = r"_scale(_inv)?$"
+_FP8_TYPE = "F8_E4M3"
 _RIGHT_CONFIG = "use the config.json that was published with these weights"
 
 
@@ -48,7 +53,7 @@ def locate_weights(model: nn.Module, shards: Sequence[Path], names: CheckpointNa
     tied_copies = {f"{names.head}.weight": f"{names.embedding}.weight"}
     for layer in _layers(model):
         layer.note_checkpoint(found)
-    wanted = {name: list(target.shape) for layer in _layers(model) for name, target in layer.checkpoint_slices()}
+    wanted = {name: target for layer in _layers(model) for name, target in layer.checkpoint_slices()}
     for name in (found.keys() - wanted.keys()) & tied_copies.keys():
         copy = found.pop(name)
         with copy.open() as first, found.setdefault(tied_copies[name], copy).open() as second:
@@ -59,17 +64,30 @@ def locate_weights(model: nn.Module, shards: Sequence[Path], names: CheckpointNa
                 )
     if missing := wanted.keys() - found.keys():
         raise InputError(f"the checkpoint lacks {_some(missing)}; download it again, or check its config.json")
-    unused = re.compile("|".join((_COMPUTED_HERE, *names.unused)))
+    for name, target in wanted.items():
+        _check(found[name], target)
+    unused = re.compile("|".join((_COMPUTED_HERE, _SPARE_SCALES, *names.unused)))
     if unexplained := [name for name in found.keys() - wanted.keys() if not unused.search(name)]:
         raise InputError(f"the checkpoint holds {_some(unexplained)}, which the model has no use for; {_RIGHT_CONFIG}")
-    for name, shape in wanted.items():
-        stored = found[name]
-        subject = f"{stored.name} in {stored.shard.name}"
-        if stored.shape != shape:
-            raise InputError(f"{subject} has shape {stored.shape}, but config.json implies {shape}; {_RIGHT_CONFIG}")
-        if stored.dtype not in _FLOAT_TYPES:
-            raise InputError(f"{subject} is {stored.dtype}, which is not supported; use a bf16 or fp16 checkpoint")
     return found
+
+
+def _check(stored: Stored, target: Tensor) -> None:
+    subject, shape = f"{stored.name} in {stored.shard.name}", list(target.shape)
+    # Scales are published with and without their axes of length 1.
+    fits = [n for n in stored.shape if n > 1] == [n for n in shape if n > 1] and re.search(_SCALE, stored.name)
+    if stored.shape != shape and not fits:
+        raise InputError(f"{subject} has shape {stored.shape}, but config.json implies {shape}; {_RIGHT_CONFIG}")
+    if target.dtype == FP8:
+        if stored.dtype != _FP8_TYPE:
+            raise InputError(f"{subject} has a scale, but is {stored.dtype}, not {_FP8_TYPE}; use another checkpoint")
+    elif stored.dtype == _FP8_TYPE:
+        raise InputError(
+            f"{subject} is fp8, but the checkpoint lacks its scale, or config.json its quantization_config; "
+            "download the checkpoint again"
+        )
+    elif stored.dtype not in _FLOAT_TYPES:
+        raise InputError(f"{subject} is {stored.dtype}, which is not supported; use a bf16, fp16 or fp8 checkpoint")
 
 
 def load_weights(model: nn.Module, platform: Platform, located: Mapping[str, Stored] | None, progress: bool) -> None:
@@ -82,7 +100,7 @@ def load_weights(model: nn.Module, platform: Platform, located: Mapping[str, Sto
                 _randomize(target, generator)
                 continue
             with located[name].open() as source:
-                target.copy_(source)
+                target.copy_(source.view(target.shape))
         layer.to(platform.device)
         layer.finish_loading()
 

@@ -33,7 +33,9 @@ class Decoder(nn.Module):
             Block(context, config, block, f"{names.blocks}.{index}") for index, block in enumerate(config.blocks)
         )
         self.norm = make_norm(context, config.norm, names.norm, size)
-        self.head = None if config.tie_word_embeddings else Linear(context, size, {names.head: config.vocab_size})
+        self.head = (
+            None if config.tie_word_embeddings else Linear(context, size, {names.head: config.vocab_size}, precise=True)
+        )
 
     def prologue(
         self, token_ids: Tensor, positions: Tensor, twins: Tensor, metadata: Mapping[str, Any]

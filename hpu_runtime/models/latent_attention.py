@@ -19,7 +19,8 @@ class _Expander(Linear):
     """Loads as a linear layer, but is applied one head at a time, to queries or to results."""
 
     def __init__(self, context: BuildContext, config: LatentAttentionConfig, name: str) -> None:
-        super().__init__(context, config.latent_dim, {name: config.num_heads * (config.plain_dim + config.value_dim)})
+        outputs = config.num_heads * (config.plain_dim + config.value_dim)
+        super().__init__(context, config.latent_dim, {name: outputs}, precise=True)
         self._head_sizes = [config.plain_dim, config.value_dim]
 
     def finish_loading(self) -> None:

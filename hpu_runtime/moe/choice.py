@@ -23,7 +23,7 @@ def _implementation(target: str, needs_triton: bool = False, label: str = "") ->
 EXPERTS: Operation[Factory] = Operation(
     "moe",
     {
-        "hpu": _implementation("hpu_experts:HpuExperts", label="mixture_of_experts"),
+        "hpu": replace(_implementation("hpu_experts:HpuExperts", label="mixture_of_experts"), optional=True),
         "cuda": _implementation("fallback:TritonOrCutlassExperts", needs_triton=True),
         "triton": _implementation("triton_experts:TritonExperts", needs_triton=True),
         "cutlass": _implementation("cutlass_experts:CutlassExperts", needs_triton=True),

@@ -1,6 +1,8 @@
 """The MoE layer: a router, routed experts and perhaps a shared one."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +12,10 @@ from hpu_runtime.core.feed_forward_config import MoeConfig
 from hpu_runtime.layers.context import BuildContext, Loadable
 from hpu_runtime.layers.mlp import MLP
 from hpu_runtime.moe.choice import choose_experts
-from hpu_runtime.moe.routing import route
+from hpu_runtime.moe.routing import Routing, route
 from hpu_runtime.moe.spec import ExpertsSpec, ExpertWeights, Projection
+from hpu_runtime.quantization.fp8 import FP8
+from hpu_runtime.quantization.source import Fp8Source
 
 # The spellings of published checkpoints, and of transformers 5. The first of each is assumed if none is found.
 _MODULES = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
@@ -24,35 +28,68 @@ _STACKED = (
 _ONE_BY_ONE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
-class _Weights(Loadable):
+class _Routed(Loadable):
+    """The router and the routed experts."""
+
     def __init__(self, context: BuildContext, config: MoeConfig, spec: ExpertsSpec, layer: str) -> None:
         super().__init__()
-        self._layer = layer
+        self._context, self._spec, self._layer = context, spec, layer
         self._stored: Collection[str] = ()
-        self._gated, self._inputs_first = spec.gated, config.inputs_first
+        self._inputs_first = config.inputs_first
         router_dtype = torch.float32 if config.float32_router else None
         self.router = context.weight(spec.num_experts, spec.hidden_size, dtype=router_dtype)
-        self.up, self.down = (context.weight(*shape) for shape in spec.weight_shapes)
+        self._declare(context.fp8_source(()))
         self.bias = context.weight(spec.num_experts, dtype=torch.float32) if config.routing.correction_bias else None
+
+    def _declare(self, source: Fp8Source | None) -> None:
+        # Activation scales are always dynamic: they clip nothing, and the SDK's fused op takes no others.
+        context, spec = self._context, replace(self._spec, scheme=source.scheme if source else None)
+        self._source = source
+        self.experts = choose_experts(spec, context.kernels)
+        self.up, self.down = (context.weight(*shape, dtype=FP8 if source else None) for shape in spec.weight_shapes)
+        self.up_scale, self.down_scale = (
+            context.weight(experts, *source.scheme.scale_shape(*sizes), dtype=torch.float32) if source else None
+            for experts, *sizes in spec.weight_shapes
+        )
 
     def note_checkpoint(self, names: Collection[str]) -> None:
         self._stored = names
+        if self._context.stored_quantized:
+            self._declare(self._context.fp8_source((name for name, *_ in self._projections()), names))
 
     def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
-        spellings = [(f"{self._layer}.{module}", router) for module in _MODULES for router in _ROUTERS]
-        prefix, router = next((each for each in spellings if ".".join(each) in self._stored), spellings[0])
+        prefix, router = self._spelling()
         yield f"{prefix}.{router}", self.router
         if self.bias is not None:
             yield f"{prefix}.gate.e_score_correction_bias", self.bias
+        for name, weight, scale in self._projections():
+            transposed = self._inputs_first and weight.dim() == 3
+            if self._source is None or scale is None:
+                yield name, weight.mT if transposed else weight
+            else:
+                yield from self._source.weight(name, weight, scale, transposed)
+
+    def _spelling(self) -> tuple[str, str]:
+        spellings = [(f"{self._layer}.{module}", router) for module in _MODULES for router in _ROUTERS]
+        return next((each for each in spellings if ".".join(each) in self._stored), spellings[0])
+
+    def _projections(self) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+        """The checkpoint's expert weights, each with its place among the weights and the scales."""
+        prefix, gated = self._spelling()[0], self._spec.gated
+
+        def pieces(expert: int, up: Tensor | None, down: Tensor | None) -> Sequence[Any]:
+            return [None] * (2 + gated) if up is None or down is None else (*up[expert].chunk(1 + gated), down[expert])
+
         for parts in _ONE_BY_ONE:
             if any(f"{prefix}.experts.0.{part}.weight" in self._stored for part in parts):
-                for expert, (up, down) in enumerate(zip(self.up, self.down, strict=True)):
-                    names = (f"{prefix}.experts.{expert}.{part}.weight" for part in parts[not self._gated :])
-                    yield from zip(names, (*up.chunk(1 + self._gated), down), strict=True)
+                for expert in range(len(self.up)):
+                    names = (f"{prefix}.experts.{expert}.{part}.weight" for part in parts[not gated :])
+                    places = pieces(expert, self.up, self.down), pieces(expert, self.up_scale, self.down_scale)
+                    yield from zip(names, *places, strict=True)
                 return
-        stacked = next((pair for pair in _STACKED if f"{prefix}.{pair[0]}" in self._stored), _STACKED[0])
-        for name, weight in zip(stacked, (self.up, self.down), strict=True):
-            yield f"{prefix}.{name}", weight.mT if self._inputs_first else weight
+        up, down = next((pair for pair in _STACKED if f"{prefix}.{pair[0]}" in self._stored), _STACKED[0])
+        yield f"{prefix}.{up}", self.up, self.up_scale
+        yield f"{prefix}.{down}", self.down, self.down_scale
 
 
 class MoE(nn.Module):
@@ -61,28 +98,33 @@ class MoE(nn.Module):
     def __init__(self, context: BuildContext, config: MoeConfig, hidden_size: int, layer: str) -> None:
         super().__init__()
         self._routing = routing = config.routing
+        # With one expert a token, the input is weighed here, so that every fused kernel can serve.
+        self._weighs_input = config.weights_on_input and routing.top_k == 1
         spec = ExpertsSpec(
             num_experts=routing.num_experts,
             top_k=routing.top_k,
             hidden_size=hidden_size,
             inner_size=config.inner_size,
             activation=config.activation,
-            weights_on_input=config.weights_on_input,
+            weights_on_input=config.weights_on_input and not self._weighs_input,
         )
-        self.experts = choose_experts(spec, context.kernels)
-        self.weights = _Weights(context, config, spec, layer)
+        self.routed = _Routed(context, config, spec, layer)
         self.shared = None
         if config.shared:
             self.shared = MLP(context, config.shared, hidden_size, f"{layer}.{config.shared_name}")
 
     def forward(self, x: Tensor, twins: Tensor | None = None) -> Tensor:
         """`twins` is as in `route`."""
-        weights = self.weights
-        routing = route(F.linear(x.to(weights.router.dtype), weights.router), self._routing, weights.bias, twins)
-        out = self.experts(x, ExpertWeights(Projection(weights.up), Projection(weights.down)), routing)
+        own, inputs = self.routed, x
+        routing = route(F.linear(x.to(own.router.dtype), own.router), self._routing, own.bias, twins)
+        if self._weighs_input:
+            inputs, routing = (x * routing.weights).to(x.dtype), Routing(torch.ones_like(routing.weights), routing.ids)
+        weights = ExpertWeights(Projection(own.up, own.up_scale), Projection(own.down, own.down_scale))
+        out = own.experts(inputs, weights, routing)
         return out if self.shared is None else out + self.shared(x)
 
     def describe(self, tokens: int) -> str:
         """What runs a pass of so many tokens, and why."""
-        experts, reason = self.experts.select(min(tokens, self.experts.spec.chunk_tokens))
+        experts = self.routed.experts
+        experts, reason = experts.select(min(tokens, experts.spec.chunk_tokens))
         return f"{experts.name}: {reason}"

@@ -18,7 +18,7 @@ class _TorchExperts(Experts):
     sums = False
 
     def _inputs(self, x: Tensor, x_scale: Tensor | None) -> Tensor:
-        return x if x_scale is None else fp8.dequantize_activations(x, x_scale, self.dtype)
+        return x if x_scale is None else fp8.dequantize_rows(x, x_scale, self.dtype)
 
     def _mlp(self, x: Tensor, weights: ExpertWeights, experts: Tensor | slice) -> Tensor:
         """[experts, rows, hidden] through those experts. fp8 is rounded to and then computed in the wide dtype."""
@@ -36,7 +36,7 @@ class _TorchExperts(Experts):
             if not rounded:
                 group, limit = scheme.activation_group(x.shape[-1]), self.kernels.platform.traits.fp8_limit
                 narrow, scale = fp8.quantize_activations(x, group, projection.input_scale, limit)
-                x = fp8.dequantize_activations(narrow, scale, self.dtype)
+                x = fp8.dequantize_rows(narrow, scale, self.dtype)
         return torch.bmm(x, weight.transpose(1, 2))
 
 

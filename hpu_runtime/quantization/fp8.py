@@ -67,7 +67,7 @@ def quantize_activations(x: Tensor, group: int, static_scale: Tensor | None, lim
     return _cast(groups / scale[..., None], limit).flatten(-2), scale
 
 
-def dequantize_activations(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def dequantize_rows(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.float().unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]).flatten(-2).to(dtype)
 
 

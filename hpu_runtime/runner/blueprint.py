@@ -43,7 +43,8 @@ class Blueprint:
         kernels = Kernels(platform, dtype, settings.kernels, checks)
         kernels.check_replay()
         quantization = choose_quantization(config.quantization, settings.quantization)
-        model = Decoder(BuildContext(kernels, settings.cache_format(max_model_len), quantization), config)
+        cache = settings.cache_format(max_model_len)
+        model = Decoder(BuildContext(kernels, cache, quantization, config.quantization is not None), config)
         groups = defaultdict(list)
         for layer in model.modules():
             if isinstance(layer, CachingLayer):

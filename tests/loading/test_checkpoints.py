@@ -155,7 +155,7 @@ def test_yarn_added_by_hand_keeps_the_trained_theta(start, checkpoints, tmp_path
     assert_matches_transformers(checkpoint, start(tmp_path).generate(random_prompts(60), GREEDY))
 
 
-@pytest.mark.parametrize("family", MOE_FAMILIES)
+@pytest.mark.parametrize("family", [family for family in MOE_FAMILIES if family != "llama4"])  # it has one form
 def test_experts_load_as_published_or_as_transformers_holds_them(start, checkpoints, tmp_path, family):
     checkpoint = checkpoints.get(family)
     stacked = checkpoint.model.state_dict()

@@ -82,7 +82,7 @@ def test_a_shared_expert_is_added_to_the_routed_ones(cpu_kernels):
     config = MoeConfig(routing=routing, inner_size=8, shared=MlpConfig(inner_size=12))
     layer = MoE(BuildContext(cpu_kernels, CacheFormat(16, 16)), config, 10, "layer")
     load_weights(layer, cpu_kernels.platform, None, False)
-    x, own = torch.randn(10, generator=torch.Generator().manual_seed(0)), layer.weights
+    x, own = torch.randn(10, generator=torch.Generator().manual_seed(0)), layer.routed
 
     def mlp(up, down):
         gate, linear = (up.double() @ x.double()).chunk(2)

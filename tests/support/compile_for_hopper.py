@@ -12,6 +12,7 @@ from graphs import Bucket
 from hpu_runtime.attention import layer, triton_tiles
 from hpu_runtime.layers import triton_layers
 from hpu_runtime.layers.activation import ACTIVATIONS
+from hpu_runtime.layers.cuda_fp8_matmul import scaled_matmul
 from hpu_runtime.mamba.operations import CONVOLUTION, GATED_NORM, SCAN
 from hpu_runtime.moe import ExpertsSpec, ExpertWeights, Projection, Routing, triton_experts
 from hpu_runtime.platforms import open_platform
@@ -69,6 +70,9 @@ if __name__ == "__main__":
         )
         routing = Routing(torch.zeros(tokens, 2), torch.zeros(tokens, 2, dtype=torch.int32))
         triton_experts.TritonExperts(spec, Kernels(open_platform("cpu"), x.dtype))(x[:tokens], weights, routing)
+    for rows, groups in ((1, 1), (300, 32)):
+        narrow, scale = torch.zeros(512, 4096, dtype=torch.float8_e4m3fn), torch.zeros(512, groups)
+        scaled_matmul(narrow[:rows], scale, narrow, scale, x[0], x.dtype)
     forms = {"window": None}, {"window": 300}, {"chunk": 256, "fp8": True}, {"alibi": True}
     for form in (*forms, {"latent_dim": 512, "heads": (16, 1, 576)}):
         shape = {"heads": (32, 8, 128), "block_size": 128, "dtype": torch.bfloat16} | form

@@ -1,7 +1,7 @@
 """An op as the card would run it, on host tensors. Eager calls, replays and compiled graphs all end here."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -29,6 +29,14 @@ def _to_copy(source: Tensor, **kwargs) -> Tensor:
     return aten._to_copy.default(saturate(source, kwargs.get("dtype") or source.dtype), **kwargs)
 
 
+def _index_copy(op: OpOverload, table: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """The card has this op in fp8; the CPU has it only for bytes."""
+    if table.dtype.itemsize > 1:
+        return op(table, dim, index, source)
+    result = op(table.view(torch.uint8), dim, index, source.view(torch.uint8))
+    return table if op._schema.is_mutable else result.view(table.dtype)
+
+
 def _computation(op: OpOverload) -> Callable:
     if op.namespace == "hpu":
         return fused.kernel(op)
@@ -36,6 +44,8 @@ def _computation(op: OpOverload) -> Callable:
         return _collective(op)
     if family_of(op) in ("empty", "empty_strided"):
         return lambda *args, **kwargs: fill_with_garbage(op(*args, **kwargs))
+    if family_of(op) == "index_copy":
+        return partial(_index_copy, op)
     if family_of(op) == "copy":
         return lambda target, source, *_: op(target, saturate(source, target.dtype))
     return _to_copy if op is aten._to_copy.default else op

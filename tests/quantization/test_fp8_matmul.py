@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from hpu_runtime.layers.fp8_matmul import LINEAR_FP8
+from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.quantization.fp8 import FP8, Fp8Scheme
+from tests.support.fp8_checkpoints import round_inputs
+
+
+def operands(rows, outputs, inputs, groups):
+    generator = torch.Generator().manual_seed(rows)
+    x, weight = (torch.randn(each, inputs, generator=generator) for each in (rows, outputs))
+    scale, bias = torch.rand(outputs, groups, generator=generator), torch.randn(outputs, generator=generator)
+    values = weight.to(FP8).double() * scale.repeat_interleave(inputs // groups, 1)
+    return x, weight.to(FP8), scale, bias, values
+
+
+@pytest.mark.parametrize("family", ["static", "hpu", "triton", "cutlass"])
+@pytest.mark.parametrize(("groups", "input_scale"), [(1, None), (1, 2**-7), (3, None)])
+@pytest.mark.parametrize("rows", [3, 150])
+def test_a_layer_equals_its_dequantised_reference_whatever_the_filler(platform, family, groups, input_scale, rows):
+    kernels, limit = Kernels(platform, torch.bfloat16, family, checks=True), platform.traits.fp8_limit
+    kernel = kernels.choose(LINEAR_FP8, (Fp8Scheme("block" if groups > 1 else "channel"), True))
+    if kernels.summary()["linear.fp8"] != family:
+        pytest.skip(f"{family} does not serve this case here")
+    x, weight, scale, bias, values = operands(rows, 176, 384, groups)
+    x, bias = x.bfloat16(), bias.bfloat16()
+    expected = round_inputs(x.float(), 384 // groups, input_scale, limit).double() @ values.T + bias
+    parts = weight, scale, input_scale and torch.tensor([input_scale]), bias
+    layer = kernel(*(None if each is None else each.to(platform.device) for each in parts), limit)
+    filler = torch.tensor([[1e30], [float("nan")]], dtype=x.dtype).expand(-1, 384)
+    actual = layer(torch.cat((x, filler)).to(platform.device))[:rows].cpu()
+    assert (actual - expected).norm() < torch.finfo(x.dtype).eps * expected.norm()
+
+
+@pytest.mark.parametrize(("rows", "inputs", "groups"), [(1, 200, 1), (130, 256, 2)])
+def test_the_triton_product_at_ragged_sizes(platform, rows, inputs, groups):
+    if platform.name == "hpu":
+        pytest.skip("Triton does not run on Gaudi")
+    module = pytest.importorskip("hpu_runtime.layers.cuda_fp8_matmul", exc_type=ImportError)
+    x, weight, scale, bias, values = operands(rows, 70, inputs, groups)
+    x, x_scale = x.to(FP8), torch.linspace(0.5, 2, rows * groups).view(rows, groups)
+    expected = (x.double() * x_scale.repeat_interleave(inputs // groups, 1)) @ values.T + bias
+    actual = module.scaled_matmul(
+        *(each.to(platform.device) for each in (x, x_scale, weight, scale, bias)), torch.float32
+    )
+    assert (actual.cpu() - expected).norm() < 1e-3 * expected.norm()
