@@ -97,15 +97,21 @@ class GenerationDefaults:
     max_new_tokens: int | None
 
     @classmethod
-    def read(cls, generation: JsonFile, config: JsonFile, tokenizer_end: int | None) -> "GenerationDefaults":
-        ends = [*generation.items("eos_token_id"), *config.items("eos_token_id")]
+    def read(
+        cls, generation: JsonFile, config: JsonFile, vocab_size: int, tokenizer_end: int | None
+    ) -> "GenerationDefaults":
+        ends = [
+            *generation.items("eos_token_id"),
+            *config.items("eos_token_id"),
+            *config.section("text_config").items("eos_token_id"),
+        ]
         try:
             params = SamplingParams(**{name: generation.values.get(name) for name in _NEUTRAL})  # type: ignore[arg-type]
             for token in ends:
                 require_int("eos_token_id", token, -1)
         except InputError as error:
             raise InputError(f"in the checkpoint's {generation.name}, {error}") from error
-        vocabulary = range(config.integer("vocab_size"))
+        vocabulary = range(vocab_size)
         return cls(
             params,
             do_sample=generation.flag("do_sample", _asks_for_sampling(params)),

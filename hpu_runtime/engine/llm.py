@@ -33,7 +33,9 @@ class LLM:
         options, checkpoint = startup.settings, startup.checkpoint
         self._tokenizer = None if options.skip_tokenizer_init else Tokenizer.find(checkpoint.folder)
         tokenizer_end = self._tokenizer.end_token_id if self._tokenizer else None
-        self._defaults = GenerationDefaults.read(checkpoint.generation_config, checkpoint.config, tokenizer_end)
+        self._defaults = GenerationDefaults.read(
+            checkpoint.generation_config, checkpoint.config, startup.config.vocab_size, tokenizer_end
+        )
         runner, capacity = startup.load()
         startup.warm_up(runner, capacity)
         self._engine = Engine(runner, capacity, options)

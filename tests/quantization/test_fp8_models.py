@@ -113,7 +113,7 @@ def test_random_weights_take_the_checkpoints_scheme(start, checkpoints, tmp_path
 
 
 @pytest.mark.parametrize("spelling", [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale")])
-def test_an_fp8_cache_uses_the_checkpoints_scales(start, checkpoints, tmp_path, kernels, spelling):
+def test_an_fp8_cache_uses_the_checkpoints_scales(start, checkpoints, tmp_path, fp8_kernels, spelling):
     checkpoint = checkpoints.get("mistral")
     tensors = tensors_of(checkpoint.folder)
     # The same model, but with values far outside fp8's range unless they are scaled.
@@ -126,7 +126,7 @@ def test_an_fp8_cache_uses_the_checkpoints_scales(start, checkpoints, tmp_path, 
     }
 
     def error(name, tensors, **settings):
-        llm = start(save(checkpoint.folder, tmp_path / name, tensors), kernels=kernels, **QUICK, **settings)
+        llm = start(save(checkpoint.folder, tmp_path / name, tensors), kernels=fp8_kernels, **QUICK, **settings)
         return np.median(logprob_errors(checkpoint, llm.generate(random_prompts(20), SCORED)))
 
     assert error("unused", tensors | scales) < 1e-4
