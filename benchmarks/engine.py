@@ -97,7 +97,10 @@ def measure(timers: dict[str, Timer], rounds: int) -> dict[str, list[float]]:
 
 def floors(ceilings: Ceilings) -> list[float]:
     config = read_model_config(JsonFile("config.json", LLAMA_8B))
-    weights, head = config.layer_parameters, config.vocab_size * config.hidden_size
+    weights, head = (
+        sum(body.parameters(config.hidden_size) for body in config.bodies),
+        config.vocab_size * config.hidden_size,
+    )
     layers = len(config.blocks)
     head_dim = config.hidden_size // LLAMA_8B["num_attention_heads"]
     token_bytes, pair_flops = (

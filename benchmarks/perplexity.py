@@ -1,7 +1,8 @@
-"""What fp8 costs in accuracy: SmolLM2's perplexity on a text file, by default this project's licence."""
+"""What fp8 costs in accuracy: SmolLM2's perplexity on a text file, by default the start of Python's manual."""
 
 import argparse
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -15,12 +16,13 @@ CASES = {
     "fp8 weights and cache": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
 }
 _WINDOW = 512
+_MOST_TOKENS = 16_384
 
 
 def perplexity(text: str, **settings: str) -> tuple[float, int]:
     limits = {"max_model_len": _WINDOW + 1, "max_num_seqs": 32, "num_gpu_blocks_override": 16, "skip_warmup": True}
     llm = LLM(MODEL, dtype="bfloat16", **limits, **settings)
-    ids = llm.get_tokenizer().encode(text)
+    ids = llm.get_tokenizer().encode(text)[:_MOST_TOKENS]
     windows = [{"prompt_token_ids": ids[start : start + _WINDOW]} for start in range(0, len(ids), _WINDOW)]
     logprobs = [
         entries[token].logprob
@@ -32,8 +34,9 @@ def perplexity(text: str, **settings: str) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", nargs="?", type=Path, default=Path(__file__).parents[1] / "LICENSE")
-    text = " ".join(parser.parse_args().text.read_text().split())
+    parser.add_argument("text", nargs="?", type=Path)
+    path = parser.parse_args().text
+    text = " ".join((path.read_text() if path else " ".join(topics.values())).split())
     results = {name: perplexity(text, **settings) for name, settings in CASES.items()}
     print_table(
         [

@@ -124,11 +124,11 @@ class Coverer:
         return passes
 
     def _obvious_bucket(self, lengths: Ints) -> Bucket | None:
-        """The usual decode step needs no search: its cheapest bucket costs less than any two passes could."""
+        """The usual decode step needs no search: its cheapest bucket costs less than two passes of half each."""
         rows, blocks = len(lengths), int(self._limits.listed_blocks(lengths).sum())
         for seconds, bucket in self._cheapest_first:
             if bucket.decode_rows >= rows and bucket.decode_blocks >= blocks:
-                return bucket if seconds <= 2 * self._cost.per_pass + self._cost.decode(rows, blocks) else None
+                return bucket if seconds <= 2 * self._cost.seconds(0, 0, rows / 2, blocks / 2) else None
         return None
 
     def _route(self, line: _Line, room: Ints, worth: Floats | float, rebates: Floats) -> list[tuple[int, int, int]]:

@@ -1,130 +1,183 @@
-"""Choose buckets under a budget, from the limits alone."""
+"""Choose the buckets that lose the least modelled time, over some traffic and a broad prior."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from graphs.bucket import Bucket, Floats, Ints, Limits
 from graphs.cost import CostModel
 from graphs.plan import Plan, PlanError
+from graphs.search import UNSERVED, Phase, choose
+from graphs.shapes import Grid, Shapes
 
-_SMALLEST_PROMPT = 16
 # Bounds the keys that one decode pass gathers. Past this, reading them dwarfs the cost of a second pass.
 _MOST_DECODE_TOKENS = 2**19
-# The prior: each doubling of a size is equally likely, but contexts thin out past this many tokens.
-_USUAL_CONTEXT = 1024
-_MIXED_SHARE = 0.25
-_DECODE_WEIGHT = 1.5
+_PRIOR_SHARE = 0.15  # beside traffic, so that a change in it does little harm
+_DECODE_SHARE = 0.6  # of the prior's time
+_MIXED_SHARE = 0.25  # the most of the budget, and the prior's share of decode steps that also have a prompt
+_MOST_CUTS = 4
 
 
 def default_plan(limits: Limits, cost: CostModel, max_graphs: int, mixed: bool = False) -> Plan:
-    """A closed plan of at most `max_graphs` buckets that loses the least modelled time over a broad prior.
+    """The plan for unknown traffic. Mixed buckets are planned only for an attention that ignores block counts."""
+    return fit_plan(limits, cost, max_graphs, (), mixed and not limits.longest_request_blocks)
 
-    Mixed buckets are planned only for an attention that ignores block counts.
-    """
+
+def fit_plan(
+    limits: Limits, cost: CostModel, max_graphs: int, traffic: Sequence[tuple[Shapes, float]], mixed: bool = False
+) -> Plan:
+    """A closed plan of at most `max_graphs` buckets. `traffic` has the shapes of some loads, each with its share."""
+    require_budget(max_graphs)
+    grids = Grid.of_prompts(limits, bool(traffic)), Grid.of_decodes(limits, bool(traffic))
+    prompt_weights, decode_weights, pairs = weigh(grids, limits, cost, traffic)
+    prompts, decodes = (
+        _Prompts(grids[0], prompt_weights, limits, cost),
+        _Decodes(grids[1], decode_weights, limits, cost),
+    )
+    chosen = choose([prompts, decodes], max_graphs, rounds=2 if traffic else 1)
+    both: list[tuple[int, int]] = []
+    if mixed and pairs.any():
+        chosen, both = _Mixing(prompts, decodes, pairs, cost).trade(chosen, max_graphs)
+    buckets = [Bucket(*prompts.shape(each)) for each in chosen[0]]
+    buckets += [Bucket(0, 0, *decodes.shape(each)) for each in chosen[1]]
+    return Plan([*buckets, *(Bucket(*prompts.shape(prompt), *decodes.shape(decode)) for prompt, decode in both)])
+
+
+def require_budget(max_graphs: int) -> None:
     if max_graphs < 2:
         raise PlanError(f"max_graphs is {max_graphs}, but prompts and decodes need a graph each; use 2 or more")
-    longest = limits.longest_request_blocks
-    most_tokens = limits.max_num_batched_tokens
-    most_rows = min(limits.max_num_seqs, most_tokens)
-    most_blocks = min(most_rows * longest, max(longest, _MOST_DECODE_TOKENS // limits.block_size))
-    token_sizes = _ladder(min(_SMALLEST_PROMPT, most_tokens), most_tokens)
-    row_sizes = _ladder(1, most_rows)
-
-    prompts = [Bucket(t, c) for t in token_sizes for c in sorted({0, *_ladder(1, longest, halves=False)})]
-    decodes = [
-        Bucket(0, 0, r, b)
-        for r in row_sizes
-        for b in _ladder(1, most_blocks)
-        if min(r, most_blocks) <= b <= r * longest
-    ]
-    prompt_times, prompt_weights = _prompt_times(prompts, token_sizes, limits, cost)
-    decode_times, decode_weights = _decode_times(decodes, row_sizes, limits, cost)
-
-    mixed_graphs = int(max_graphs * _MIXED_SHARE) if mixed and not longest else 0
-    times = np.full((len(prompt_times) + len(decode_times), len(prompts) + len(decodes)), np.inf)
-    times[: len(prompt_times), : len(prompts)] = prompt_times
-    times[len(prompt_times) :, len(prompts) :] = decode_times
-    weights = np.concatenate((prompt_weights, decode_weights * _DECODE_WEIGHT)) / times.min(1)
-    # Only buckets that hold the longest request serve a whole phase, so the plan starts closed.
-    closing = [_best_alone(prompt_times, prompt_weights), len(prompts) + _best_alone(decode_times, decode_weights)]
-    chosen = _choose(times, weights, closing, max_graphs - mixed_graphs)
-    buckets = [(prompts + decodes)[index] for index in chosen]
-    if mixed_graphs:
-        prompt_best, decode_best = np.split(times[:, chosen].min(1), [len(prompt_times)])
-        buckets += _mixed_buckets(token_sizes, row_sizes, prompt_best[:, None] + decode_best, cost, mixed_graphs)
-    return Plan(buckets)
 
 
-def _ladder(least: int, most: int, halves: bool = True) -> list[int]:
-    """Powers of two from `least`, the sizes halfway between them if `halves`, and `most`."""
-    powers = [2**exponent for exponent in range(most.bit_length())]
-    sizes = powers + [power * 3 // 2 for power in powers] * halves
-    return sorted({most, *(size for size in sizes if least <= size < most)})
+def weigh(
+    grids: tuple[Grid, Grid], limits: Limits, cost: CostModel, traffic: Sequence[tuple[Shapes, float]]
+) -> tuple[Floats, Floats, Floats]:
+    """How often each prompt shape, decode shape and pair of them occurs in a second of unpadded work."""
+    prompts, decodes = grids
+    prompt_seconds = cost.seconds(prompts.sizes, prompts.blocks, 0, 0)
+    decode_seconds = cost.seconds(0, 0, decodes.sizes, decodes.blocks)
+    prior = _PRIOR_SHARE if traffic else 1.0
+    prompt_weights = prompts.prompt_prior(limits) / prompt_seconds * prior * (1 - _DECODE_SHARE)
+    decode_weights = decodes.decode_prior(limits) / decode_seconds * prior * _DECODE_SHARE
+    pairs = np.outer(prompt_weights / prompt_weights.sum(), decode_weights) * (0 if traffic else _MIXED_SHARE)
+    for shapes, share in traffic:
+        prompt_counts, decode_counts = prompts.counts(shapes.prompts), decodes.counts(shapes.decodes)
+        scale = share * (1 - prior) / (prompt_counts @ prompt_seconds + decode_counts @ decode_seconds)
+        prompt_weights, decode_weights = prompt_weights + prompt_counts * scale, decode_weights + decode_counts * scale
+        np.add.at(pairs, (prompts.cell(*shapes.together.T[:2]), decodes.cell(*shapes.together.T[2:])), scale)
+    return prompt_weights, decode_weights, pairs
 
 
-def _likelihood(blocks: Ints, limits: Limits) -> Floats:
-    return np.minimum(1.0, _USUAL_CONTEXT / np.maximum(blocks * limits.block_size, 1))
+class _Cutting(Phase):
+    """A phase whose shapes may be cut: a pass takes what fits, and leaves a smaller shape of the grid."""
+
+    def __init__(self, grid: Grid, weights: Floats, cells: Ints, seconds: Floats, passes: Floats, left: Ints) -> None:
+        """`cells` are the candidates. For each of them and each shape: the `passes` that it needs alone, and what
+        its first one has `left`: a shape, -1 for nothing, or -2 if it takes nothing."""
+        self.grid, self.cells, self.seconds, self.left = grid, cells, seconds, left.astype(np.int32)
+        self._alone = np.minimum(passes * seconds[:, None], UNSERVED).astype(np.float32)
+        self._weights = weights
+        used = np.flatnonzero(weights)
+        self._used = used, weights[used].astype(np.float32), self._alone[:, used], self.left[:, used]
+
+    def shape(self, candidate: int) -> tuple[int, int]:
+        return int(self.grid.sizes[self.cells[candidate]]), int(self.grid.blocks[self.cells[candidate]])
+
+    def times(self, chosen: Sequence[int]) -> Floats:
+        """Of each shape, followed by the two entries that negative indices name."""
+        times = np.append(self._alone[list(chosen)].min(0, initial=UNSERVED), np.array([UNSERVED, 0], np.float32))
+        first, left = self.seconds[list(chosen), None], self.left[list(chosen)]
+        for _ in range(_MOST_CUTS):
+            times[:-2] = np.minimum(times[:-2], (first + times[left]).min(0, initial=UNSERVED))
+        return times
+
+    def is_closed(self, chosen: Sequence[int]) -> bool:
+        return bool(self.times(chosen)[self._used[0]].max() < UNSERVED / 2)
+
+    def total(self, chosen: Sequence[int]) -> float:
+        return float(self._weights @ self.times(chosen)[:-2])
+
+    def totals_with_each(self, chosen: Sequence[int]) -> Floats:
+        times, (used, weights, alone, left) = self.times(chosen), self._used
+        with_each = times.take(left, mode="wrap")
+        with_each += self.seconds[:, None].astype(np.float32)
+        return np.minimum(np.minimum(with_each, alone, out=with_each), times[used], out=with_each) @ weights
 
 
-def _prompt_times(buckets: list[Bucket], sizes: list[int], limits: Limits, cost: CostModel) -> tuple[Floats, Floats]:
-    """Seconds for each shape of the prior in each bucket alone, and the shapes' weights."""
-    contexts = sorted({0, *_ladder(1, limits.longest_request_blocks)})
-    tokens, blocks = np.array([(t, c) for t in sizes for c in contexts]).T[:, :, None]
-    room, context_room = np.array([(b.prompt_tokens, b.context_blocks) for b in buckets]).T
-    passes = -(-tokens // room)
-    last_context = np.minimum(blocks + limits.listed_blocks((passes - 1) * room), contexts[-1])
-    times = np.where(last_context <= context_room, passes * (cost.per_pass + cost.prompt(room, context_room)), np.inf)
-    # As many chunks start a prompt as continue one.
-    weights = np.where(
-        blocks > 0, _likelihood(blocks, limits), max(1, _likelihood(np.array(contexts[1:]), limits).sum())
-    )
-    return times, weights[:, 0] / weights.sum()
+class _Prompts(_Cutting):
+    def __init__(self, grid: Grid, weights: Floats, limits: Limits, cost: CostModel) -> None:
+        tokens, blocks, longest = grid.sizes, grid.blocks, limits.longest_request_blocks
+        room, context_room = tokens[:, None], blocks[:, None]
+        passes = -(-tokens // room)
+        last_context = np.minimum(blocks + limits.listed_blocks((passes - 1) * room), longest)
+        left = np.where(tokens <= room, -1, grid.cell(tokens - room, blocks + limits.listed_blocks(room)))
+        super().__init__(
+            grid,
+            weights,
+            np.arange(len(grid)),
+            cost.seconds(tokens, blocks, 0, 0),
+            np.where(last_context <= context_room, passes, np.inf),
+            np.where(blocks <= context_room, left, -2),
+        )
 
 
-def _decode_times(buckets: list[Bucket], sizes: list[int], limits: Limits, cost: CostModel) -> tuple[Floats, Floats]:
-    contexts = _ladder(1, limits.longest_request_blocks)
-    rows, blocks = np.array([(r, c) for r in sizes for c in contexts]).T[:, :, None]
-    room, block_room = np.array([(b.decode_rows, b.decode_blocks) for b in buckets]).T
-    rows_a_pass = np.where(blocks > 0, np.minimum(room, block_room // np.maximum(blocks, 1)), room)
-    passes = np.where(rows_a_pass > 0, -(-rows // np.maximum(rows_a_pass, 1)), np.inf)
-    # Lone requests and full batches are commoner than any size in between.
-    weights = _likelihood(blocks, limits) * np.where((rows == 1) | (rows == sizes[-1]), 3, 1)
-    return passes * (cost.per_pass + cost.decode(room, block_room)), weights[:, 0] / weights.sum()
+class _Decodes(_Cutting):
+    def __init__(self, grid: Grid, weights: Floats, limits: Limits, cost: CostModel) -> None:
+        most_blocks = max(limits.longest_request_blocks, _MOST_DECODE_TOKENS // limits.block_size)
+        cells = np.flatnonzero(grid.holds_rows(limits) & (grid.blocks <= most_blocks))
+        rows, blocks, room, block_room = grid.sizes, grid.blocks, grid.sizes[cells, None], grid.blocks[cells, None]
+        taken = np.minimum(room, np.where(blocks > 0, block_room * rows // np.maximum(blocks, 1), room))
+        left = np.where(taken >= rows, -1, grid.cell(rows - taken, blocks * (rows - taken) / rows))
+        super().__init__(
+            grid,
+            weights,
+            cells,
+            cost.seconds(0, 0, rows[cells], blocks[cells]),
+            np.where(taken > 0, -(-rows // np.maximum(taken, 1)), np.inf),
+            np.where(taken > 0, left, -2),
+        )
 
 
-def _mixed_buckets(tokens: list[int], rows: list[int], apart: Floats, cost: CostModel, budget: int) -> list[Bucket]:
-    """The mixed buckets that save most over `apart`, the seconds of each [tokens, rows] in separate passes."""
-    shape_tokens, shape_rows = np.array([(t, r) for t in tokens for r in rows]).T
-    fits = (shape_tokens[:, None] <= shape_tokens) & (shape_rows[:, None] <= shape_rows)
-    seconds = cost.per_pass + cost.prompt(shape_tokens, 0) + cost.decode(shape_rows, 0)
-    times = np.column_stack((np.where(fits, seconds, np.inf), apart.ravel()))
-    separate = len(shape_tokens)
-    # A stalled decode batch holds up as many users as it has rows.
-    chosen = _choose(times, np.sqrt(shape_rows) / times.min(1), [separate], budget + 1)
-    return [Bucket(int(shape_tokens[i]), 0, int(shape_rows[i])) for i in chosen if i != separate][:budget]
+class _Mixing:
+    """A mixed bucket joins a prompt candidate and a decode one. It takes all of a step's rows, and some tokens."""
 
+    def __init__(self, prompts: _Prompts, decodes: _Decodes, pairs: Floats, cost: CostModel) -> None:
+        self._phases, self._cost = (prompts, decodes), cost
+        self._cells = np.nonzero(pairs)
+        self._weights = pairs[self._cells]
 
-def _best_alone(times: Floats, weights: Floats) -> int:
-    return int((times * (weights / times.min(1))[:, None]).sum(0).argmin())
+    def trade(self, chosen: list[list[int]], budget: int) -> tuple[list[list[int]], list[tuple[int, int]]]:
+        """Add mixed buckets, in place of the least useful others, for as long as that saves time."""
+        options = [(prompt, decode) for prompt in chosen[0] for decode in chosen[1]]
+        both: list[tuple[int, int]] = []
+        total = self._total(chosen, both)
+        while len(both) < budget * _MIXED_SHARE:
+            fewer = chosen
+            if sum(map(len, chosen)) + len(both) >= budget:
+                prompts, decodes = chosen
+                without = [[[p for p in prompts if p != each], decodes] for each in prompts]
+                without += [[prompts, [d for d in decodes if d != each]] for each in decodes]
+                fewer = min(without, key=lambda each: self._total(each, both))
+            savings = np.maximum(self._savings(fewer, options), self._savings(fewer, both).max(0, initial=0))
+            wider = [*both, options[int((savings @ self._weights).argmax())]]
+            if (lower := self._total(fewer, wider)) >= total:
+                break
+            chosen, both, total = fewer, wider, lower
+        return chosen, both
 
+    def _total(self, chosen: list[list[int]], both: list[tuple[int, int]]) -> float:
+        halves = list(zip(self._phases, chosen, strict=True))
+        if not all(phase.is_closed(each) for phase, each in halves):
+            return np.inf
+        saved = self._savings(chosen, both).max(0, initial=0) @ self._weights
+        return sum(phase.total(each) for phase, each in halves) - saved
 
-def _choose(times: Floats, weights: Floats, start: list[int], budget: int) -> list[int]:
-    """Columns of `times` [shapes, candidates] that keep the weighted row minima low: add greedily, then swap."""
-
-    def best_addition(kept: list[int]) -> int:
-        best = times[:, kept].min(1, initial=np.inf)
-        totals = (np.minimum(times, best[:, None]) * weights[:, None]).sum(0)
-        return int(totals.argmin())
-
-    def total(kept: list[int]) -> float:
-        return float(weights @ times[:, kept].min(1))
-
-    chosen = list(start)
-    while len(chosen) < budget:
-        wider = [*chosen, best_addition(chosen)]
-        if total(wider) >= total(chosen):
-            break
-        chosen = wider
-    for index in list(chosen):
-        others = [kept for kept in chosen if kept != index]
-        chosen = min(chosen, [*others, best_addition(others)], key=total)
-    return chosen
+    def _savings(self, chosen: list[list[int]], both: list[tuple[int, int]]) -> Floats:
+        (prompts, decodes), (prompt_cells, decode_cells) = self._phases, self._cells
+        prompt_times, decode_times = prompts.times(chosen[0]), decodes.times(chosen[1])
+        firsts, seconds = np.array(both, np.int64).reshape(-1, 2).T
+        mixed = np.array(
+            [self._cost.seconds(*prompts.shape(prompt), *decodes.shape(decode)) for prompt, decode in both]
+        )
+        together = mixed[:, None] + prompt_times[prompts.left[firsts][:, prompt_cells]]
+        holds = decodes.left[seconds][:, decode_cells] == -1
+        return np.where(holds, prompt_times[prompt_cells] + decode_times[decode_cells] - together, 0)

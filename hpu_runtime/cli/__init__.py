@@ -9,7 +9,7 @@ import typer
 
 from graphs import PlanError
 from hpu_runtime import __version__
-from hpu_runtime.cli import doctor, generate, parity, warmup
+from hpu_runtime.cli import buckets, doctor, generate, parity, warmup
 from hpu_runtime.cli.terminal import printable
 from hpu_runtime.core.errors import InputError
 
@@ -17,6 +17,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(generate.generate)
 app.command()(warmup.warmup)
 app.command()(doctor.doctor)
+app.add_typer(buckets.app, name="buckets")
 app.add_typer(parity.app, name="parity")
 
 

@@ -1,7 +1,7 @@
 """`hpu-runtime warmup`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,11 +13,19 @@ if TYPE_CHECKING:
 
 
 @with_flags("engine", ENGINE_FLAGS)
-def warmup(model: Model, *, as_json: AsJson = False, engine: dict[str, Any]) -> None:
+def warmup(
+    model: Model,
+    *,
+    timings: Annotated[
+        str | None, typer.Option(help="Write the buckets' times to this file, for `buckets plan`.")
+    ] = None,
+    as_json: AsJson = False,
+    engine: dict[str, Any],
+) -> None:
     """Build, run and time every graph. With --cache-dir, later starts reuse what was built."""
     from hpu_runtime import warmup as warm_up
 
-    report = warm_up(model, use_tqdm_on_load=True, **engine)
+    report = warm_up(model, use_tqdm_on_load=True, timings=timings, **engine)
     if as_json:
         print_json(asdict(report))
     else:

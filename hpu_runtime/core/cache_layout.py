@@ -19,6 +19,7 @@ class CacheLayout:
         counts = Counter(layers)
         self.limits = limits
         self.specs = {spec.group: spec for spec in counts}
+        self.layers = {spec.group: count for spec, count in counts.items()}
         self.unit_bytes = {spec.group: count * spec.unit_bytes(itemsize) for spec, count in counts.items()}
         self.paged = {group: spec for group, spec in self.specs.items() if isinstance(spec, AttentionSpec)}
         self.state_bytes = sum(self.unit_bytes[spec.group] for spec in counts if isinstance(spec, StateSpec))

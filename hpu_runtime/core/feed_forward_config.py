@@ -55,8 +55,9 @@ class MoeConfig:
     shared_name: str = field(default="mlp.shared_experts", compare=False)  # within the block
     inputs_first: bool = field(default=False, compare=False)  # stacked weights are stored [experts, inputs, outputs]
 
-    def parameters(self, hidden_size: int, experts: int | None = None) -> int:
-        """Those of so many routed `experts`, or of all, and of the rest of the layer."""
-        expert = (2 if self.activation == "relu2" else 3) * hidden_size * self.inner_size
+    def expert_parameters(self, hidden_size: int) -> int:
+        return (2 if self.activation == "relu2" else 3) * hidden_size * self.inner_size
+
+    def parameters(self, hidden_size: int) -> int:
         shared = self.shared.parameters(hidden_size) if self.shared else 0
-        return (experts or self.routing.num_experts) * expert + shared + hidden_size * self.routing.num_experts
+        return self.routing.num_experts * (self.expert_parameters(hidden_size) + hidden_size) + shared

@@ -12,6 +12,20 @@ from hpu_runtime.core.json_file import JsonFile
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft beside `path` that takes its place when the block ends well, so no reader ever sees half a file."""
+    draft = _draft_of(path)
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def require_writable(path: Path) -> None:
+    """Call before the work whose result goes there."""
+    _draft_of(path).unlink()
+
+
+def _draft_of(path: Path) -> Path:
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; name another")
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -19,11 +33,7 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.touch()
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; choose another place") from error
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    return draft
 
 
 def require_format(file: JsonFile, kind: str, version: int) -> None:

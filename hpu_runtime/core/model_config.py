@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from hpu_runtime.core.cache_spec import CacheFormat, CacheSpec
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig
 from hpu_runtime.core.mixer_config import MixerConfig
 from hpu_runtime.core.quantization_config import QuantizationConfig
@@ -60,17 +61,15 @@ class ModelConfig:
     def bodies(self) -> Iterator[MixerConfig | MlpConfig | MoeConfig]:
         return (sublayer.body for block in self.blocks for sublayer in block)
 
+    def longest_request(self, max_model_len: int | None) -> int:
+        if max_model_len and max_model_len > self.max_positions and not self.extrapolates:
+            raise InputError(
+                f"max_model_len is {max_model_len}, but the model has {self.max_positions} positions; lower it"
+            )
+        return max_model_len or self.max_positions
+
     def cache_specs(self, cache: CacheFormat) -> list[CacheSpec]:
         return [body.cache_spec(cache) for body in self.bodies if isinstance(body, MixerConfig)]
-
-    @property
-    def layer_parameters(self) -> int:
-        """The matmul weights that one token meets in all layers."""
-        size = self.hidden_size
-        return sum(
-            body.parameters(size, body.routing.top_k) if isinstance(body, MoeConfig) else body.parameters(size)
-            for body in self.bodies
-        )
 
     @property
     def fingerprint(self) -> str:

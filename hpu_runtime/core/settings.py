@@ -23,9 +23,10 @@ DTYPES = {
     "half": "float16",
     "float": "float32",
 }
-_DEFAULT_MAX_GRAPHS = 32
+DEFAULT_MAX_GRAPHS = 32
 # Sizes stay exact in the float32 buffer that carries sampling inputs.
 MOST_TOKENS = 2**24
+MOST_BUCKETS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,7 @@ class Settings:
         for name in ("skip_tokenizer_init", "enable_prefix_caching", "enforce_eager", "skip_warmup"):
             require_flag(name, getattr(self, name))
         ranges = {
-            "max_graphs": (2, 4096),
+            "max_graphs": (2, MOST_BUCKETS + 2),
             "max_model_len": (2, MOST_TOKENS),
             "max_num_seqs": (1, 2**14),
             "max_num_batched_tokens": (1, 2**20),
@@ -97,6 +98,8 @@ class Settings:
         for name, (least, most) in ranges.items():
             if getattr(self, name) is not None:
                 require_int(name, getattr(self, name), least, most)
+        if not isinstance(self.record_traffic, str | Path | None):
+            raise InputError(f"record_traffic must be a file's path, not {type(self.record_traffic).__name__}")
         if self.plan is not None and not isinstance(self.plan, Plan | str | Path):
             raise InputError(f"plan must be a graphs.Plan or a file's path, not {type(self.plan).__name__}")
         if isinstance(self.plan, Plan) and len(self.plan) > (self.max_graphs or len(self.plan)):
@@ -104,7 +107,7 @@ class Settings:
 
     @property
     def graph_budget(self) -> int:
-        return self.max_graphs or _DEFAULT_MAX_GRAPHS
+        return self.max_graphs or DEFAULT_MAX_GRAPHS
 
     def cache_format(self, max_model_len: int) -> CacheFormat:
         ssm_dtype = DTYPES.get(self.mamba_ssm_cache_dtype, "float32")

@@ -68,6 +68,17 @@ class Step:
     block_copies: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict)  # source, target
     state_slots: Mapping[str, StateSlots] = field(default_factory=dict)
 
+    def phases(self) -> tuple[Ints, Ints, Ints]:
+        """The indices of the prompt chunks and of the decode rows, and the places of snapshots among the chunks."""
+        decoding = self.counts == 1
+        if self.added:
+            # Decode rows run first, so one that may read what this step writes stays among the prompts.
+            decoding &= ~np.isin(self.rows, [request.row for request in self.added]) | (self.starts == 0)
+        prompts = np.flatnonzero(~decoding)
+        chunks = self.rows[prompts], self.starts[prompts], self.counts[prompts]
+        cuts = [place for each in self.state_slots.values() for place in snapshot_places(*chunks, each)]
+        return prompts, np.flatnonzero(decoding), np.array(cuts, int)
+
 
 @dataclass(frozen=True)
 class Scores:

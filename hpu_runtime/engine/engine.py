@@ -10,12 +10,16 @@ from hpu_runtime.core.step import StepResult
 from hpu_runtime.engine.completion import Completion
 from hpu_runtime.engine.request import Request
 from hpu_runtime.engine.scheduler import Scheduler
+from hpu_runtime.engine.traffic_recorder import TrafficRecorder
 from hpu_runtime.runner.memory import Capacity
 from hpu_runtime.runner.runner import Runner
 
 
 class Engine:
-    def __init__(self, runner: Runner, capacity: Capacity, settings: Settings) -> None:
+    def __init__(
+        self, runner: Runner, capacity: Capacity, settings: Settings, recorder: TrafficRecorder | None = None
+    ) -> None:
+        self._recorder = recorder
         self.runner = runner
         self.capacity = capacity
         self._prefix_caching = settings.enable_prefix_caching
@@ -81,9 +85,18 @@ class Engine:
                 self.cached_tokens += completion.request.cached_tokens or 0
                 self.prefix_hits += bool(completion.request.cached_tokens)
             if completion.output.finish_reason:
-                self._scheduler.finish(completion.request)
+                self._finish(completion)
         self.generated_tokens += len(advanced)
         return advanced
+
+    def _finish(self, completion: Completion) -> None:
+        request = completion.request
+        self._scheduler.finish(request)
+        if self._recorder:
+            arrival = time.time() - (time.perf_counter() - self._call_began)
+            self._recorder.record(
+                arrival, request.prompt_length, len(completion.output.token_ids), request.cached_tokens or 0
+            )
 
     def _new_scheduler(self) -> Scheduler:
         return Scheduler(self.runner.blueprint.layout, self.capacity.sizes, self._prefix_caching)

@@ -15,6 +15,7 @@ from hpu_runtime.engine.completion import Completion
 from hpu_runtime.engine.engine import Engine
 from hpu_runtime.engine.prompts import Prompt, PromptReader
 from hpu_runtime.engine.request import Request
+from hpu_runtime.engine.traffic_recorder import TrafficRecorder
 from hpu_runtime.loading.tokenizer import Tokenizer
 from hpu_runtime.runner.startup import Startup
 
@@ -36,9 +37,10 @@ class LLM:
         self._defaults = GenerationDefaults.read(
             checkpoint.generation_config, checkpoint.config, startup.config.vocab_size, tokenizer_end
         )
+        recorder = TrafficRecorder(options.record_traffic) if options.record_traffic else None
         runner, capacity = startup.load()
         startup.warm_up(runner, capacity)
-        self._engine = Engine(runner, capacity, options)
+        self._engine = Engine(runner, capacity, options, recorder)
         self._reader = PromptReader(self._tokenizer, startup.config.vocab_size, capacity.max_model_len)
         self._seeds = random.Random(int(options.seed))
 

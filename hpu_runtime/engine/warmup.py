@@ -3,14 +3,18 @@
 import os
 import statistics
 import time
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from graphs import Bucket, worst_padding
+from graphs import Bucket, Plan, worst_padding
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.files import require_writable
 from hpu_runtime.core.progress import tracked
+from hpu_runtime.core.timings_file import Timing, Timings
+from hpu_runtime.platforms.interface import Graph
 from hpu_runtime.runner.runner import Runner
 from hpu_runtime.runner.startup import Startup
 
@@ -42,8 +46,15 @@ class WarmupReport:
     graphs: list[GraphReport]
 
 
-def warmup(model: str | Path, *, use_tqdm_on_load: bool = False, **settings: Any) -> WarmupReport:
-    """Takes `LLM`'s arguments. With `cache_dir`, a later start on that folder reuses all that was built."""
+def warmup(
+    model: str | Path, *, use_tqdm_on_load: bool = False, timings: str | Path | None = None, **settings: Any
+) -> WarmupReport:
+    """Takes `LLM`'s arguments. With `cache_dir`, a later start on that folder reuses all that was built.
+
+    `timings` names a file for the buckets' times, with which `buckets plan` calibrates its cost model.
+    """
+    if timings is not None:
+        require_writable(Path(timings))
     startup = Startup.begin(model, settings, use_tqdm_on_load)
     cache_dir = startup.settings.open_cache_dir()
     if cache_dir and startup.manifest != "reused" and not os.access(cache_dir, os.W_OK):
@@ -54,7 +65,7 @@ def warmup(model: str | Path, *, use_tqdm_on_load: bool = False, **settings: Any
     if startup.manifest != "reused":
         startup.write_manifest(runner, capacity)
     blueprint = runner.blueprint
-    return WarmupReport(
+    report = WarmupReport(
         facts=startup.facts | startup.platform.identity(),
         dtype=str(blueprint.kernels.dtype).removeprefix("torch."),
         kernels=blueprint.kernels.summary(),
@@ -67,12 +78,33 @@ def warmup(model: str | Path, *, use_tqdm_on_load: bool = False, **settings: Any
         modelled_worst_padding=worst_padding(blueprint.plan, blueprint.limits, blueprint.cost),
         graphs=graphs,
     )
+    if timings is not None:
+        with startup.working():
+            probes = [
+                _measure(runner, each, cache(partial(runner.spare_graph, each)))
+                for each in _mixed_probes(blueprint.plan)
+            ]
+        timed = [Timing(each.bucket, each.run_seconds, each.build_seconds) for each in graphs + probes if each.bucket]
+        Timings(startup.config.fingerprint, report.facts["chip"], blueprint.limits.block_size, 1, timed).write(
+            Path(timings)
+        )
+    return report
 
 
-def _measure(runner: Runner, key: Hashable) -> GraphReport:
+def _mixed_probes(plan: Plan) -> list[Bucket]:
+    """If the plan has no mixed bucket, a few, whose times tell whether they would pay."""
+    if any(each.prompt_tokens and each.decode_rows for each in plan.buckets):
+        return []
+    room = max(each.tokens for each in plan.buckets)
+    decode = statistics.median_low(each for each in plan.buckets if each.decode_rows)
+    sizes = {(room - decode.decode_rows) // share for share in (1, 2, 8)}
+    return [replace(decode, prompt_tokens=size) for size in sorted(sizes) if size]
+
+
+def _measure(runner: Runner, key: Hashable, graph: Callable[[], Graph] | None = None) -> GraphReport:
     def run() -> float:
         began = time.perf_counter()
-        runner.graphs[key]()
+        (graph() if graph else runner.graphs[key])()
         runner.platform.synchronize()
         return time.perf_counter() - began
 

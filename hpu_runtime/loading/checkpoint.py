@@ -18,13 +18,13 @@ _SMALL_FILES = ("*config.json", "*token*.json", "vocab.json", "merges.txt", "tok
 class Checkpoint:
     """Weights are downloaded only when asked for, so that an unsupported model is refused first."""
 
-    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+    def __init__(self, model: str | Path, revision: str | None = None, files: Sequence[str] = _SMALL_FILES) -> None:
         self._name = str(model)
         self._revision = revision
         self.folder = Path(model).expanduser()
         self._local = self.folder.is_dir()
         if not self._local:
-            self.folder = self._download(_SMALL_FILES)
+            self.folder = self._download(files)
             # Later downloads must come from the same commit, which names the snapshot's folder.
             self._revision = self.folder.name
         if not (self.folder / "config.json").is_file():
@@ -65,3 +65,8 @@ class Checkpoint:
                 f"{self._name} is not a folder, and could not be had from the Hugging Face hub ({cause}); "
                 "check the name and the network, and run `hf auth login` for a gated model"
             ) from error
+
+
+def read_config(model: str | Path, revision: str | None = None) -> JsonFile:
+    """Downloads nothing else."""
+    return Checkpoint(model, revision, ["config.json", _MODELOPT]).config

@@ -53,7 +53,7 @@ class StaticExperts(_TorchExperts):
         pairs = tokens * self.spec.top_k
         rows = -(-pairs // self.spec.num_experts)
         tiles = min(pairs, (pairs + experts * (rows - 1)) // rows)
-        read, multiply = self.dtype.itemsize / traits.bytes_per_second, 2 / traits.flops
+        read, multiply = self.dtype.itemsize / traits.rates.bytes_per_second, 2 / traits.rates.flops
         cheaper = tiles * (_GATHER_TRANSFERS * read + rows * multiply) < experts * max(read, tokens * multiply)
         return (rows, tiles) if cheaper or self.spec.weights_on_input else None
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hpu_runtime.core.hardware import Rates
 from hpu_runtime.platforms.interface import Graph, Platform, Traits
 
 _CACHE_BYTES = 2 * 2**30
@@ -25,9 +26,7 @@ class CpuPlatform(Platform):
         max_num_batched_tokens=512,
         runs_ahead=False,
         mixed_passes=False,
-        flops=1.5e11,
-        bytes_per_second=2e10,
-        launch_seconds=2e-4,
+        rates=Rates(flops=1.5e11, bytes_per_second=2e10, launch_seconds=2e-4),
     )
     device = torch.device("cpu")
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.hardware import CARDS
 from hpu_runtime.platforms.interface import Graph, Platform, Traits, collection_paused
 
 _DRIVER_BYTES_A_GRAPH = 4 * 2**20
@@ -19,13 +20,11 @@ _LIBRARY_BYTES = 256 * 2**20  # kernels and workspaces that cuBLAS and cuDNN loa
 class CudaPlatform(Platform):
     name = "cuda"
     traits = Traits(
-        max_num_seqs=256,
-        max_num_batched_tokens=8192,
+        max_num_seqs=CARDS["h100"].max_num_seqs,
+        max_num_batched_tokens=CARDS["h100"].max_num_batched_tokens,
         runs_ahead=True,
         mixed_passes=True,
-        flops=6.5e14,
-        bytes_per_second=2.8e12,
-        launch_seconds=2e-5,
+        rates=CARDS["h100"].rates,
     )
 
     def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False) -> None:

@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.hardware import CARDS
 from hpu_runtime.platforms import hpu_environment
 from hpu_runtime.platforms.interface import Graph, Platform, Region, Traits, collection_paused
 
 _logger = logging.getLogger("hpu_runtime")
 
-# Data-sheet rates of the two chips: bf16 operations, and bytes of memory, a second.
-_RATES = {"GAUDI2": (4.32e14, 2.46e12), "GAUDI3": (1.678e15, 3.67e12)}
-_ATTAINED_SHARE = 0.75
 # For the recipes themselves, and what HPU Graphs keep between them. The SDK cannot say beforehand.
 _GRAPH_SHARE = 0.1
 _MOST_TRACES = 2**16
@@ -36,21 +34,19 @@ class HpuPlatform(Platform):
         from habana_frameworks.torch.utils.internal import is_lazy
 
         self.chip = hpu_environment.acquire_card()
-        if self.chip not in _RATES:
+        if self.chip.lower() not in CARDS:
             raise InputError(f"{self.chip} is not supported; use a Gaudi2 or a Gaudi3, or another device")
         if warning := hpu_environment.sdk_warning():
             _logger.warning(warning)
         self.device = torch.device("hpu")
         self.lazy: bool = is_lazy()
-        flops, bytes_per_second = (rate * _ATTAINED_SHARE for rate in _RATES[self.chip])
+        card = CARDS[self.chip.lower()]
         self.traits = Traits(
-            max_num_seqs=128,
-            max_num_batched_tokens=2048,
+            max_num_seqs=card.max_num_seqs,
+            max_num_batched_tokens=card.max_num_batched_tokens,
             runs_ahead=True,
             mixed_passes=False,
-            flops=flops,
-            bytes_per_second=bytes_per_second,
-            launch_seconds=3e-5,
+            rates=card.rates,
             fp8_limit=240.0 if self.chip == "GAUDI2" else 448.0,
             self_checks=True,
             loads_whole_tensors=True,

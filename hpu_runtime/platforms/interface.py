@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpu_runtime.core.hardware import Rates
+
 Graph = Callable[[], None]
 Region = TypeVar("Region", bound=Callable[..., object])
 
@@ -28,9 +30,7 @@ class Traits:
     max_num_batched_tokens: int
     runs_ahead: bool  # calls return before the device has run them, so the host can prepare the next step
     mixed_passes: bool
-    flops: float
-    bytes_per_second: float
-    launch_seconds: float  # of one layer
+    rates: Rates
     fp8_limit: float = 448.0
     self_checks: bool = False  # try each fused op and the graphs themselves at every start
     loads_whole_tensors: bool = False  # weights are joined on the host, not written through views

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,13 +11,14 @@ from hpu_runtime.core.cache_layout import CacheLayout
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.quantization_config import choose_quantization
+from hpu_runtime.core.roofline import Roofline
 from hpu_runtime.core.settings import DTYPES, Settings
 from hpu_runtime.layers.context import BuildContext, CachingLayer, MetadataBuilder
 from hpu_runtime.models.decoder import Decoder
 from hpu_runtime.moe import MoE
 from hpu_runtime.platforms.interface import Platform
 from hpu_runtime.platforms.kernels import Kernels
-from hpu_runtime.runner.plans import choose_plan
+from hpu_runtime.runner.plans import choose_plan, plain_limits
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,8 @@ class Blueprint:
     @classmethod
     def draw(cls, config: ModelConfig, settings: Settings, platform: Platform, checks: bool = False) -> "Blueprint":
         """`checks` runs the self-check even on a platform that does not ask for it."""
-        max_model_len = settings.max_model_len or config.max_positions
-        if max_model_len > config.max_positions and not config.extrapolates:
-            raise InputError(
-                f"max_model_len is {max_model_len}, but the model has {config.max_positions} positions; lower it"
-            )
+        limits = plain_limits(settings, config, platform.traits)
+        max_model_len = limits.max_model_len
         auto = settings.dtype == "auto"
         dtype = platform.auto_dtype(config.dtype) if auto else getattr(torch, DTYPES[settings.dtype])
         kernels = Kernels(platform, dtype, settings.kernels, checks)
@@ -53,17 +51,15 @@ class Blueprint:
             raise InputError("config.json describes neither an attention nor a Mamba layer; mend its layer types")
         builders = {group: layers[0].builder() for group, layers in groups.items()}
         spans = [builder.block_span for builder in builders.values()]
-        limits = Limits(
-            max_model_len,
-            settings.max_num_seqs or platform.traits.max_num_seqs,
-            settings.max_num_batched_tokens or platform.traits.max_num_batched_tokens,
-            settings.block_size,
-            None if None in spans else max(filter(None, spans), default=0),
-            max(builder.scan_chunk for builder in builders.values()),
-            min(filter(None, (builder.max_prompts for builder in builders.values())), default=None),
+        limits = replace(
+            limits,
+            block_span=None if None in spans else max(filter(None, spans), default=0),
+            scan_chunk=max(builder.scan_chunk for builder in builders.values()),
+            max_prompts=min(filter(None, (builder.max_prompts for builder in builders.values())), default=None),
         )
         layout = CacheLayout((layer.spec for layers in groups.values() for layer in layers), limits, dtype.itemsize)
-        cost, plan = choose_plan(config, settings, layout, platform.traits, dtype)
+        cost = Roofline(config, layout, platform.traits.rates, dtype.itemsize, quantization is not None).bucket_cost
+        plan = choose_plan(settings, limits, cost, platform.traits)
         return cls(kernels, model, dict(groups), builders, layout, cost, plan)
 
     @property

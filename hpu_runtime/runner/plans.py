@@ -1,42 +1,68 @@
-"""The plan that an engine runs with, and the cost model that covers its steps."""
+"""The plan that an engine runs with."""
 
+import logging
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from graphs import CostModel, Plan, default_plan
+from graphs import CostModel, Limits, Plan, default_plan
+from hpu_runtime.compat.bucketing import as_plan, bucket_variables
+from hpu_runtime.compat.plans import FROM_ENV, read_own_plan, read_peer_buckets
 from hpu_runtime.core.cache_layout import CacheLayout
-from hpu_runtime.core.cache_spec import AttentionSpec
-from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.core.roofline import Roofline
 from hpu_runtime.core.settings import Settings
-from hpu_runtime.platforms.interface import Traits
+from hpu_runtime.platforms.interface import Platform, Traits
 
-# A listed block is read, written as a gathered copy, and read again; masked attention runs below the matmul rate.
-_BLOCK_TRANSFERS = 4
-_ATTENTION_SLOWDOWN = 2
+_logger = logging.getLogger("hpu_runtime")
 
 
-def choose_plan(
-    config: ModelConfig, settings: Settings, layout: CacheLayout, traits: Traits, dtype: torch.dtype
-) -> tuple[CostModel, Plan]:
-    limits, plan = layout.limits, settings.plan
-    specs = config.cache_specs(settings.cache_format(limits.max_model_len))
-    pair_flops = sum(4 * spec.num_heads * spec.head_dim for spec in specs if isinstance(spec, AttentionSpec))
-    weights_seconds = config.layer_parameters * dtype.itemsize / traits.bytes_per_second
-    cost = CostModel(
-        per_pass=weights_seconds + len(config.blocks) * traits.launch_seconds,
-        per_token=2 * config.layer_parameters / traits.flops,
-        # An attention that ignores block counts skips the padding, so the bucket does not change its time.
-        per_pair=0 if limits.block_span == 0 else _ATTENTION_SLOWDOWN * pair_flops / traits.flops,
-        per_block=_BLOCK_TRANSFERS * sum(layout.unit_bytes[group] for group in layout.paged) / traits.bytes_per_second,
-        block_size=limits.block_size,
+def plain_limits(settings: Settings, config: ModelConfig, traits: Traits) -> Limits:
+    """Before any kernel has said how it counts blocks."""
+    return Limits(
+        config.longest_request(settings.max_model_len),
+        settings.max_num_seqs or traits.max_num_seqs,
+        settings.max_num_batched_tokens or traits.max_num_batched_tokens,
+        settings.block_size,
     )
-    if isinstance(plan, str | Path):
-        raise InputError("plan must be a graphs.Plan")
-    if plan is None:
+
+
+def with_plan_read(given: Mapping[str, Any], config: ModelConfig, platform: Platform) -> dict[str, Any]:
+    """A user's settings, with a `Plan` in place of its name. A plan file's limits fill those that are not given."""
+    source = given.get("plan")
+    if source != FROM_ENV and (unused := bucket_variables(os.environ)):
+        _logger.warning("%s: ignored; unset them, or use plan=%s", ", ".join(unused), FROM_ENV)
+    if not isinstance(source, str | Path):
+        return dict(given)
+    if stored := read_own_plan(source):
+        stored.require_block_size(given.get("block_size", stored.limits["block_size"]), source)
+        if stored.model != config.fingerprint:
+            _logger.warning("%s was fitted to another model (%s), so it may pad more than needed", source, stored.model)
+        return {**stored.limits, **given, "plan": stored.plan}
+    settings = Settings.from_keywords(given)
+    limits = plain_limits(settings, config, platform.traits)
+    triples = read_peer_buckets(source, limits, _expected_blocks(settings, config, limits, platform))
+    plan = as_plan(triples, limits)
+    _logger.warning(
+        "%s gives %d buckets, so %d graphs are built whatever max_graphs is", source, len(triples), len(plan)
+    )
+    return {**{name: value for name, value in given.items() if name != "max_graphs"}, "plan": plan}
+
+
+def choose_plan(settings: Settings, limits: Limits, cost: CostModel, traits: Traits) -> Plan:
+    plan = settings.plan
+    if not isinstance(plan, Plan):
         plan = default_plan(limits, cost, settings.graph_budget, traits.mixed_passes)
     elif limits.block_span == 0:
         plan = plan.without_blocks()
     plan.check(limits)
-    return cost, plan
+    return plan
+
+
+def _expected_blocks(settings: Settings, config: ModelConfig, limits: Limits, platform: Platform) -> int:
+    """The cache is sized after the plan is known, but vllm-gaudi's buckets depend on it, if only by its logarithm."""
+    layout = CacheLayout(config.cache_specs(settings.cache_format(limits.max_model_len)), limits, 2)
+    weights = Roofline(config, layout, platform.traits.rates, 2, bool(config.quantization or settings.quantization))
+    room = platform.room(settings.gpu_memory_utilization) - weights.weight_bytes
+    return settings.num_gpu_blocks_override or max(1, layout.blocks_within(int(room)))

@@ -10,7 +10,7 @@ import torch
 
 from graphs import Bucket, Coverer, GraphSet
 from graphs.bucket import Floats, Ints
-from hpu_runtime.core.step import Batch, Scores, Step, StepResult, snapshot_places
+from hpu_runtime.core.step import Batch, Scores, Step, StepResult
 from hpu_runtime.platforms.interface import Graph, Platform
 from hpu_runtime.runner.block_copies import BlockCopier
 from hpu_runtime.runner.blueprint import Blueprint
@@ -85,6 +85,10 @@ class Runner:
         self._run_head(inputs, "logits")
         return self._head.buffers[size].logits.cpu()[: len(places)].clone()
 
+    def spare_graph(self, bucket: Bucket) -> Graph:
+        """One that is not in the plan, to be timed. It has no more tokens than the plan's largest."""
+        return _build(self.platform, partial(self._body.graph, bucket))
+
     def _update(self, step: Step) -> None:
         self._host.apply(step)
         for request in step.added:
@@ -105,13 +109,7 @@ class Runner:
             self.watch.check(self._last_graph)
 
     def _cover(self, step: Step) -> Iterator[tuple[Bucket, Batch]]:
-        decoding = step.counts == 1
-        if step.added:
-            # Decode rows run first, so one that may read what this step writes stays among the prompts.
-            decoding &= ~np.isin(step.rows, [request.row for request in step.added]) | (step.starts == 0)
-        prompts, decodes = np.flatnonzero(~decoding), np.flatnonzero(decoding)
-        chunks = step.rows[prompts], step.starts[prompts], step.counts[prompts]
-        cuts = np.array([place for each in step.state_slots.values() for place in snapshot_places(*chunks, each)], int)
+        prompts, decodes, cuts = step.phases()
         for part in self._coverer.cover(step.counts[prompts], step.starts[prompts], step.starts[decodes] + 1, cuts):
             members = np.concatenate((prompts[part.chunks], decodes[part.rows]))
             starts, counts = step.starts[members], step.counts[members]

@@ -22,6 +22,7 @@ from hpu_runtime.platforms import Platform, open_platform
 from hpu_runtime.runner import memory
 from hpu_runtime.runner.blueprint import Blueprint
 from hpu_runtime.runner.manifest import STORED_SETTINGS, Manifest
+from hpu_runtime.runner.plans import with_plan_read
 from hpu_runtime.runner.runner import Runner
 
 _logger = logging.getLogger("hpu_runtime")
@@ -47,6 +48,8 @@ class Startup:
         platform = open_platform(settings.device, cache_dir, settings.enforce_eager)
         checkpoint = Checkpoint(model, settings.revision)
         config = read_model_config(checkpoint.config)
+        given = with_plan_read(plain_keywords(given), config, platform)
+        settings = Settings.from_keywords(given)
         versions = {"torch": str(torch.__version__), "hpu-runtime": __version__}
         facts = {"model": config.fingerprint, **platform.identity(), **versions, "ranks": 1}
         startup = cls(settings, platform, checkpoint, config, facts, platform.counters(), "absent", progress)

@@ -1,0 +1,66 @@
+"""The shapes that some traffic asks for when nothing is padded."""
+
+import numpy as np
+
+from graphs import CostModel, Limits
+from graphs.shapes import Shapes
+from hpu_runtime.planning.deployment import Deployment
+from hpu_runtime.planning.replay import MOST_REQUESTS, Work, replay
+from hpu_runtime.planning.traffic import Trace
+
+# Of the time, when no rate is given: the engine is saturated for this share, and at half of that rate otherwise.
+_SATURATED_SHARE = 0.8
+_SHARE_AT_RATE = 0.8  # and when one is given, it is saturated otherwise
+
+
+class _Observer:
+    def __init__(self, limits: Limits, cost: CostModel, packs: bool) -> None:
+        self._limits, self._cost, self._packs = limits, cost, packs
+        self._prompts: list[tuple[int, int]] = []
+        self._decodes: list[tuple[int, int]] = []
+        self._together: list[tuple[int, int, int, int]] = []
+
+    def __call__(self, work: Work) -> float:
+        prompts = self._passes(work) if len(work.chunk_lengths) else []
+        self._prompts += prompts
+        seconds = sum(self._cost.seconds(*shape, 0, 0) for shape in prompts)
+        if len(work.decode_lengths):
+            rows = len(work.decode_lengths), int(self._limits.listed_blocks(work.decode_lengths).sum())
+            self._decodes.append(rows)
+            self._together += [(*shape, *rows) for shape in prompts[:1]]
+            seconds += self._cost.seconds(0, 0, *rows)
+        return seconds
+
+    def _passes(self, work: Work) -> list[tuple[int, int]]:
+        """Neighbours share a pass where that is quicker."""
+        first, *rest = zip(
+            work.chunk_lengths.tolist(), self._limits.listed_blocks(work.chunk_contexts).tolist(), strict=True
+        )
+        passes, seconds = [first], self._cost.seconds
+        for chunk in rest:
+            joined = passes[-1][0] + chunk[0], passes[-1][1] + chunk[1]
+            fits = self._packs and joined[1] <= self._limits.longest_request_blocks
+            if fits and seconds(*joined, 0, 0) <= seconds(*passes[-1], 0, 0) + seconds(*chunk, 0, 0):
+                passes[-1] = joined
+            else:
+                passes.append(chunk)
+        return passes
+
+    def shapes(self) -> Shapes:
+        lists = (self._prompts, 2), (self._decodes, 2), (self._together, 4)
+        return Shapes(*(np.array(each, np.int64).reshape(-1, width) for each, width in lists))
+
+
+def demand(
+    deployment: Deployment, trace: Trace | None, request_rate: float | None, peer: Limits | None = None
+) -> list[tuple[Shapes, float]]:
+    """The shapes at two loads, each with its share of the time. Under a `peer`'s limits, no prompts are packed."""
+    if trace is None:
+        return []
+    saturated, lighter = (_Observer(peer or deployment.limits, deployment.cost, peer is None) for _ in range(2))
+    full = replay(deployment, trace, None, saturated)
+    share = 1 - _SHARE_AT_RATE if request_rate else _SATURATED_SHARE
+    rate = full.requests / full.seconds / 2 if request_rate is None else request_rate
+    # Small batches take many more steps for each request.
+    replay(deployment, trace, rate, lighter, MOST_REQUESTS // (3 if request_rate else 6))
+    return [(saturated.shapes(), share), (lighter.shapes(), 1 - share)]

@@ -1,0 +1,85 @@
+"""Buckets for vllm-gaudi, fitted to its own rules: one prompt a pass, no cutting, and the first bucket that fits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from graphs import Limits
+from graphs.bucket import Floats, Ints
+from graphs.fit import require_budget, weigh
+from graphs.search import UNSERVED, Phase, choose
+from graphs.shapes import Grid
+from hpu_runtime.compat.bucket_file import Triple
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.planning.demand import demand
+from hpu_runtime.planning.deployment import Deployment
+from hpu_runtime.planning.traffic import Trace
+
+# The peer's own queries are multiples of these: when it adds a bucket, and for a model with Mamba layers.
+_QUERY_MULTIPLE, _MAMBA_QUERY_MULTIPLE = 32, 256
+
+
+@dataclass(frozen=True)
+class PeerBuckets:
+    """vllm-gaudi's buckets, each (batch, query, blocks), in ascending order."""
+
+    buckets: tuple[Triple, ...]
+
+    def __len__(self) -> int:
+        return len(self.buckets)
+
+
+class _FirstFit(Phase):
+    def __init__(self, grid: Grid, weights: Floats, cells: Ints, seconds: Floats) -> None:
+        """`cells` ascend, as the peer sorts its buckets, and the last holds every shape."""
+        used = np.flatnonzero(weights)
+        fits = (grid.sizes[cells, None] >= grid.sizes[used]) & (grid.blocks[cells, None] >= grid.blocks[used])
+        self._ranks = np.where(fits, np.arange(len(cells), dtype=np.int16)[:, None], np.int16(len(cells)))
+        self._seconds = np.append(seconds[cells], UNSERVED).astype(np.float32)
+        self._weights = weights[used].astype(np.float32)
+
+    def _taken(self, chosen: Sequence[int]) -> Ints:
+        return self._ranks[list(chosen)].min(0, initial=len(self._ranks))
+
+    def total(self, chosen: Sequence[int]) -> float:
+        return float(self._seconds[self._taken(chosen)] @ self._weights)
+
+    def totals_with_each(self, chosen: Sequence[int]) -> Floats:
+        return self._seconds.take(np.minimum(self._ranks, self._taken(chosen))) @ self._weights
+
+
+def peer_limits(deployment: Deployment) -> Limits:
+    """The peer lists all of a request's blocks, whatever the model."""
+    if deployment.hardware not in ("gaudi2", "gaudi3"):
+        raise InputError(f"vllm-gaudi does not run on {deployment.hardware}; use gaudi2 or gaudi3")
+    return replace(deployment.limits, block_span=None)
+
+
+def fit_peer_buckets(
+    deployment: Deployment, trace: Trace | None = None, *, max_graphs: int = 64, request_rate: float | None = None
+) -> PeerBuckets:
+    """Buckets that pass vllm-gaudi's filters, and hold every shape within the limits."""
+    require_budget(max_graphs)
+    limits, cost = peer_limits(deployment), deployment.cost
+    # Its filter drops a query that is longer than the model.
+    longest_query = min(limits.max_num_batched_tokens, limits.max_model_len)
+    if longest_query < 2:
+        raise InputError("vllm-gaudi takes a query of 1 for a decode; raise max_num_batched_tokens")
+    most_context = int(limits.listed_blocks(limits.max_model_len - 1))
+    prompt_limits = replace(limits, max_num_batched_tokens=longest_query, block_span=most_context)
+    prompts, decodes = Grid.of_prompts(prompt_limits, True), Grid.of_decodes(limits, True)
+    traffic = demand(deployment, trace, request_rate, peer=limits)
+    prompt_weights, decode_weights, _ = weigh((prompts, decodes), limits, cost, traffic)
+
+    multiple = _MAMBA_QUERY_MULTIPLE if limits.scan_chunk else _QUERY_MULTIPLE
+    prompt_cells = np.flatnonzero((prompts.sizes % multiple == 0) | (prompts.sizes == longest_query))
+    decode_cells = np.flatnonzero(decodes.holds_rows(limits))
+    phases = (
+        _FirstFit(prompts, prompt_weights, prompt_cells, cost.seconds(prompts.sizes, prompts.blocks, 0, 0)),
+        _FirstFit(decodes, decode_weights, decode_cells, cost.seconds(0, 0, decodes.sizes, decodes.blocks)),
+    )
+    prompt_choice, decode_choice = choose(phases, max_graphs, rounds=3)
+    triples = [(1, int(prompts.sizes[cell]), int(prompts.blocks[cell])) for cell in prompt_cells[prompt_choice]]
+    triples += [(int(decodes.sizes[cell]), 1, int(decodes.blocks[cell])) for cell in decode_cells[decode_choice]]
+    return PeerBuckets(tuple(sorted(triples)))

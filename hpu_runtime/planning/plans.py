@@ -1,0 +1,65 @@
+"""Plans for a deployment: fitted, named or stored."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import graphs.fit
+from graphs import Plan
+from hpu_runtime.compat.bucket_file import write_bucket_file
+from hpu_runtime.compat.bucketing import STRATEGIES, Bucketing
+from hpu_runtime.compat.plans import read_own_plan, read_peer_buckets
+from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.plan_file import LIMITS, PlanFile
+from hpu_runtime.core.settings import DEFAULT_MAX_GRAPHS
+from hpu_runtime.planning.demand import demand
+from hpu_runtime.planning.deployment import Deployment
+from hpu_runtime.planning.export import PeerBuckets, peer_limits
+from hpu_runtime.planning.traffic import Trace
+
+PEER_PREFIX = "vllm-gaudi:"
+
+
+def fit_plan(
+    deployment: Deployment,
+    trace: Trace | None = None,
+    *,
+    max_graphs: int = DEFAULT_MAX_GRAPHS,
+    request_rate: float | None = None,
+    mixed_passes: bool | None = None,
+) -> Plan:
+    """The plan of least modelled time. With no trace, it is the engine's default plan."""
+    graphs.fit.require_budget(max_graphs)
+    limits, cost = deployment.limits, deployment.cost
+    mixed = deployment.mixed_passes if mixed_passes is None else mixed_passes
+    if trace is None:
+        return graphs.fit.default_plan(limits, cost, max_graphs, mixed)
+    return graphs.fit.fit_plan(limits, cost, max_graphs, demand(deployment, trace, request_rate), mixed)
+
+
+def read_plan(source: str | Path, deployment: Deployment) -> Plan | PeerBuckets:
+    """`source` is a plan file or "default"; or, to run as vllm-gaudi would, a bucket file of its own, "from-env", or
+    "vllm-gaudi:" and one of its strategies."""
+    limits = deployment.limits
+    if source == "default":
+        return fit_plan(deployment)
+    if str(source).startswith(PEER_PREFIX):
+        strategy = str(source).removeprefix(PEER_PREFIX)
+        if strategy not in STRATEGIES:
+            raise InputError(f"{source} names no strategy; use {', '.join(PEER_PREFIX + each for each in STRATEGIES)}")
+        bucketing = Bucketing(peer_limits(deployment), deployment.num_blocks, {"VLLM_BUCKETING_STRATEGY": strategy})
+        return PeerBuckets(tuple(bucketing.buckets()))
+    if stored := read_own_plan(source):
+        stored.require_block_size(limits.block_size, source)
+        return stored.plan
+    triples = read_peer_buckets(source, replace(limits, block_span=None), deployment.num_blocks)
+    return PeerBuckets(tuple(triples))
+
+
+def write_plan(plan: Plan | PeerBuckets, deployment: Deployment, path: str | Path) -> None:
+    """A plan file for `--plan`, or a bucket file for VLLM_BUCKETING_FROM_FILE."""
+    limits = {name: getattr(deployment.limits, name) for name in LIMITS}
+    if isinstance(plan, Plan):
+        PlanFile(plan, deployment.config.fingerprint, limits).write(Path(path))
+    else:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits.items())
+        write_bucket_file(Path(path), plan.buckets, f"For VLLM_BUCKETING_FROM_FILE, with prefix caching and {flags}")
