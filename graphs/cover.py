@@ -9,6 +9,7 @@ from graphs.cost import CostModel
 from graphs.plan import Plan
 
 _NOTHING = np.zeros(0, np.int64)
+Route = list[tuple[int, int, int]]  # each pass's bucket, start and end
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,10 @@ class Coverer:
             scan = scan_edges(chunk_lengths, chunk_contexts, size, snapshots) if size else None
             line = _Line(chunk_lengths, chunk_contexts, self._limits, scan)
             worth = self._cost.prompt(chunk_lengths, line.blocks)
-            for index, start, end in self._route(line, self._prompt_room, worth, rebates):
+            route = self._route(line, self._prompt_room, worth, rebates)
+            if self._limits.block_span != 0 and len(chunk_lengths) > 1 and (len(route) > 1 or line.blocks[0]):
+                route = self._or_apart(route, line, worth, rebates)
+            for index, start, end in route:
                 rows = passes.pop().rows if start == 0 and rebates[index] else slice(0, 0)
                 passes.append(Pass(self._buckets[index], *line.pieces(start, end), rows))
         return passes
@@ -131,11 +135,20 @@ class Coverer:
                 return bucket if seconds <= 2 * self._cost.seconds(0, 0, rows / 2, blocks / 2) else None
         return None
 
-    def _route(self, line: _Line, room: Ints, worth: Floats | float, rebates: Floats) -> list[tuple[int, int, int]]:
-        """(bucket, start, end) for each pass: the most efficient ones in turn, then the best way to finish."""
+    def _or_apart(self, route: Route, line: _Line, worth: Floats | float, rebates: Floats) -> Route:
+        """Or the first chunk in a pass of its own, so that the next begins with no context, if that is quicker."""
+        edge = int(line.edges[1])
+        alone = np.where(line.reach(0, self._prompt_room) >= edge, self._seconds - rebates, np.inf)
+        if alone.min() == np.inf:
+            return route
+        apart = [(int(alone.argmin()), 0, edge), *self._route(line, self._prompt_room, worth, 0 * rebates, edge)]
+        return min(route, apart, key=lambda each: sum(self._seconds[part[0]] for part in each) - rebates[each[0][0]])
+
+    def _route(self, line: _Line, room: Ints, worth: Floats | float, rebates: Floats, start: int = 0) -> Route:
+        """The most efficient passes in turn, then the best way to finish."""
         worth_so_far = np.concatenate(([0], np.cumsum(worth)))
-        taken: list[tuple[int, int, int]] = []
-        start, spent, seconds = 0, 0.0, self._seconds - rebates
+        taken: Route = []
+        spent, seconds = 0.0, self._seconds - rebates
         best_seconds, best_ending = np.inf, (0, (0, 0, 0))
         while spent < best_seconds:
             ends = line.reach(start, room)

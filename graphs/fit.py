@@ -49,14 +49,18 @@ def require_budget(max_graphs: int) -> None:
 
 
 def weigh(
-    grids: tuple[Grid, Grid], limits: Limits, cost: CostModel, traffic: Sequence[tuple[Shapes, float]]
+    grids: tuple[Grid, Grid],
+    limits: Limits,
+    cost: CostModel,
+    traffic: Sequence[tuple[Shapes, float]],
+    prior_share: float = _PRIOR_SHARE,
 ) -> tuple[Floats, Floats, Floats]:
     """How often each prompt shape, decode shape and pair of them occurs in a second of unpadded work."""
     prompts, decodes = grids
     prompt_seconds = cost.seconds(prompts.sizes, prompts.blocks, 0, 0)
     decode_seconds = cost.seconds(0, 0, decodes.sizes, decodes.blocks)
-    prior = _PRIOR_SHARE if traffic else 1.0
-    prompt_weights = prompts.prompt_prior(limits) / prompt_seconds * prior * (1 - _DECODE_SHARE)
+    prior = prior_share if traffic else 1.0
+    prompt_weights = prompts.prompt_prior() / prompt_seconds * prior * (1 - _DECODE_SHARE)
     decode_weights = decodes.decode_prior(limits) / decode_seconds * prior * _DECODE_SHARE
     pairs = np.outer(prompt_weights / prompt_weights.sum(), decode_weights) * (0 if traffic else _MIXED_SHARE)
     for shapes, share in traffic:

@@ -11,12 +11,14 @@ from graphs.bucket import Floats, Ints, Limits
 _SMALLEST_PROMPT = 16
 _TOKEN_SIZES = 64
 _TOKEN_MULTIPLE = 32
-# The prior: each doubling of a size is equally likely, but contexts thin out past this many tokens.
-_USUAL_CONTEXT = 2048
+# The prior. A doubling of a size takes a share of the time that grows with this power of the size.
+_SIZE_POWER = 0.75
+_FULL_SHARE = 0.4  # of the prompts' time, in steps that use the whole token budget
+_FRESH_ODDS = 0.3  # of a chunk that has no context
 # A card's cache seldom holds more, so larger decode batches are rare.
 _USUAL_CACHE = 2**19
-# Lone requests and full batches are commoner than any size in between.
-_ENDS_WEIGHT = 3
+_FULL_BATCH_WEIGHT = 3  # beside any smaller batch
+_LONE_SHARE = 0.1  # of the decodes' time, for one request alone
 
 
 @dataclass(frozen=True)
@@ -71,20 +73,23 @@ class Grid:
     def counts(self, shapes: Ints) -> Floats:
         return np.bincount(self.cell(*shapes.T), minlength=len(self)).astype(float)
 
-    def prompt_prior(self, limits: Limits) -> Floats:
-        """Shares of time. As many chunks start a prompt as continue one, and long prompts fill whole steps."""
+    def prompt_prior(self) -> Floats:
+        """Shares of time. Long prompts fill whole steps, at contexts whose every doubling is as likely."""
         by_size, by_blocks = map(_doublings, self._axes)
-        by_size[-1] += by_size.sum() / 2
-        by_blocks *= _likelihood(self._axes[1], limits)
-        by_blocks[0] = max(1, by_blocks[1:].sum())
+        by_size = _shares(by_size * self._axes[0] ** _SIZE_POWER) * (1 - _FULL_SHARE)
+        by_size[-1] += _FULL_SHARE
+        by_blocks *= np.sqrt(self._axes[1])
+        by_blocks[0] = max(1, by_blocks.sum() * _FRESH_ODDS)
         return _shares(np.outer(by_size, by_blocks).ravel())
 
     def decode_prior(self, limits: Limits) -> Floats:
+        """Shares of time. It grows with the blocks, up to what a cache holds."""
         by_size, by_blocks = map(_doublings, self._axes)
-        by_size[[0, -1]] = _ENDS_WEIGHT * by_size.max()
-        weights = np.outer(by_size, by_blocks).ravel() * _likelihood(self.blocks / self.sizes, limits)
-        weights *= np.minimum(1, _USUAL_CACHE / np.maximum(self.blocks * limits.block_size, 1)) ** 2
-        return _shares(weights * self.holds_rows(limits))
+        by_size[-1] = _FULL_BATCH_WEIGHT * by_size.max()
+        weights = np.outer(by_size, by_blocks).ravel() * self.holds_rows(limits)
+        fullness = np.maximum(self.blocks, 1) * limits.block_size / _USUAL_CACHE
+        loaded = _shares(weights * np.minimum(fullness**_SIZE_POWER, fullness**-4.0))
+        return loaded * (1 - _LONE_SHARE) + _shares(weights * (self.sizes == 1)) * _LONE_SHARE
 
     def holds_rows(self, limits: Limits) -> np.ndarray:
         """Which shapes a decode batch can have."""
@@ -95,10 +100,6 @@ class Grid:
 def _doublings(axis: Ints) -> Floats:
     """How much of a doubling each size stands for."""
     return np.diff(np.log2(axis + 1), prepend=np.log2(axis[0] + 1) - 0.5)
-
-
-def _likelihood(blocks: Ints | Floats, limits: Limits) -> Floats:
-    return np.minimum(1.0, _USUAL_CONTEXT / np.maximum(blocks * limits.block_size, 1)) ** 0.5
 
 
 def _shares(weights: Floats) -> Floats:

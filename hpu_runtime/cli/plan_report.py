@@ -106,14 +106,14 @@ class Report:
 
     def _print_facts(self, facts: Mapping[str, Any]) -> None:
         weights, cache = (facts[name] / 2**30 for name in ("weight_bytes", "cache_bytes"))
-        slots = f" and {facts['num_state_slots']} states" * bool(facts["num_state_slots"])
+        held = f"{facts['num_blocks']} blocks" + f", {facts['num_state_slots']} states" * bool(facts["num_state_slots"])
         load = f"{self.request_rate:g} a second" if self.request_rate else "saturating the engine"
         error = facts["calibration_error"]
         print_pairs(
             {
                 "model": f"{facts['model']} on {facts['cards']} x {facts['hardware']}",
                 "limits": facts["limits"],
-                "memory a card": f"{weights:.1f} GiB of weights, {cache:.1f} GiB of cache ({facts['num_blocks']} blocks{slots})",
+                "memory a card": f"{weights:.1f} GiB of weights, {cache:.1f} GiB of cache ({held})",
                 "traffic": facts["requests"]
                 and f"{facts['requests']} requests, {load}; {facts['clipped_requests']} clipped to max_model_len",
                 "times": "modelled from nominal rates; `warmup --timings` calibrates them to your card"

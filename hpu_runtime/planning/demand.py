@@ -9,7 +9,7 @@ from hpu_runtime.planning.replay import MOST_REQUESTS, Work, replay
 from hpu_runtime.planning.traffic import Trace
 
 # Of the time, when no rate is given: the engine is saturated for this share, and at half of that rate otherwise.
-_SATURATED_SHARE = 0.8
+_SATURATED_SHARE = 0.9
 _SHARE_AT_RATE = 0.8  # and when one is given, it is saturated otherwise
 
 

@@ -18,6 +18,8 @@ from hpu_runtime.planning.traffic import Trace
 
 # The peer's own queries are multiples of these: when it adds a bucket, and for a model with Mamba layers.
 _QUERY_MULTIPLE, _MAMBA_QUERY_MULTIPLE = 32, 256
+# A list that cannot cut needs many buckets for unseen shapes, so these get little more than a place that holds them.
+_PRIOR_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def fit_peer_buckets(
     prompt_limits = replace(limits, max_num_batched_tokens=longest_query, block_span=most_context)
     prompts, decodes = Grid.of_prompts(prompt_limits, True), Grid.of_decodes(limits, True)
     traffic = demand(deployment, trace, request_rate, peer=limits)
-    prompt_weights, decode_weights, _ = weigh((prompts, decodes), limits, cost, traffic)
+    prompt_weights, decode_weights, _ = weigh((prompts, decodes), limits, cost, traffic, _PRIOR_SHARE)
 
     multiple = _MAMBA_QUERY_MULTIPLE if limits.scan_chunk else _QUERY_MULTIPLE
     prompt_cells = np.flatnonzero((prompts.sizes % multiple == 0) | (prompts.sizes == longest_query))

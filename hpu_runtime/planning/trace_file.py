@@ -71,6 +71,8 @@ def _lines(file: TextIO, name: str) -> Lines:
     for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
         if len(line) == _LONGEST_LINE:
             raise InputError(f"line {number} of {name} has over {_LONGEST_LINE} characters; put one request on a line")
+        if "\0" in line:
+            raise InputError(f"{name} is not UTF-8 text; save it as CSV UTF-8")
         if number > _MOST_ROWS:
             raise InputError(f"{name} has over {_MOST_ROWS} lines; give a part of it")
         if line.strip():

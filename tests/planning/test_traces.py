@@ -1,0 +1,111 @@
+import json
+import random
+
+import numpy as np
+import pytest
+
+from hpu_runtime import InputError
+from hpu_runtime.planning import Trace, TraceRequest, read_trace
+
+ROWS = [
+    ("2023-11-16 18:15:46.6805900", 374, 44),
+    ("2023-11-16 18:15:50.9951690", 1396, 109),
+    ("2023-11-16 18:15:51", 91, 16),
+]
+HEADER = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+
+
+def table(rows=ROWS, header=HEADER, separator=",", end="\n"):
+    return "".join(separator.join(map(str, row)) + end for row in (header, *rows))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_text(text):
+        (tmp_path / "trace").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_trace(tmp_path / "trace")
+
+    return from_text
+
+
+def test_the_azure_format(read):
+    requests = read(table(end="\r\n")).requests
+    assert [each[1:3] for each in requests] == [(374, 44), (1396, 109), (91, 16)]
+    assert [each.time - requests[0].time for each in requests] == pytest.approx([0, 4.314579, 4.31941], abs=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_spreadsheets_habits_change_nothing(read, seed):
+    draw = random.Random(seed)
+    separator, order = draw.choice(",;\t"), draw.sample(range(4), 4)
+    spell = draw.choice(
+        [str, lambda n: f"{n}.0", lambda n: f'"{n}"', lambda n: f" {n} ", lambda n: f"{n:_}".replace("_", " ")]
+    )
+    rows = [(time, spell(prompt), spell(output), "note") for time, prompt, output in draw.sample(ROWS, 3)]
+    header = [draw.choice([str.lower, str.upper, '"{}"'.format])(each) for each in (*HEADER, "Remark")]
+    header, *rows = ([row[place] for place in order] for row in (header, *rows))
+    rows.insert(draw.randrange(4), draw.choice([[], [""] * 4]))
+    title = draw.choice(["", "Requests, November\n\n", "sep=;\n"])
+    assert read(
+        draw.choice(["", "\ufeff"]) + title + table(rows, header, separator, draw.choice(["\n", "\r\n", "\r"]))
+    ) == read(table())
+
+
+def test_the_mooncake_format_and_plain_lengths(read):
+    line = {"timestamp": 5, "input_length": 700, "output_length": 3, "hash_ids": [0, 9]}
+    assert read(json.dumps(line) + "\n\n").requests == (TraceRequest(5, 700, 3, 0, (0, 9)),)
+    plain = read("prompt_tokens,output_tokens\n9,1\n3,2\n")
+    assert [each[1:3] for each in plain.requests] == [(9, 1), (3, 2)]
+    assert plain == read('{"prompt_len": 9, "output_len": 1}\n{"prompt_len": 3, "output_len": 2}')
+
+
+def test_a_recording_of_format_1_opens(request):
+    requests = read_trace(request.config.rootpath / "tests/fixtures/traffic-v1.jsonl").requests
+    assert [each[1:4] for each in requests] == [(40, 6, 0), (45, 2, 32)]
+
+
+def test_a_metrics_page_gives_its_histograms(read):
+    def histogram(name, engine, counts):
+        edges = zip(("100.0", "1000.0", "+Inf"), counts, strict=True)
+        return "".join(
+            f'vllm:{name}_bucket{{engine="{engine}",le="{edge}",model_name="a}}b"}} {n}.0\n' for edge, n in edges
+        )
+
+    page = "# HELP python_info Python\n" + histogram("request_generation_tokens", 0, (200, 200, 200))
+    page += histogram("request_prompt_tokens", 0, (50, 100, 100)) + histogram("request_prompt_tokens", 1, (0, 80, 100))
+    _, prompts, outputs = np.array([each[:3] for each in read(page).requests]).T
+    assert np.histogram(prompts, [1, 100.5, 1000.5, 2000])[0] / len(prompts) == pytest.approx([0.25, 0.65, 0.1])
+    assert outputs.max() == 100
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (table([*ROWS, (ROWS[0][0], -5, 3)]), "line 5 .* prompt length is '-5'"),
+        (table([(ROWS[0][0], 5, "")]), "line 2 .* output length is missing"),
+        (table([(ROWS[0][0], 5)]), "line 2 .* has 2 fields"),
+        (table([(ROWS[0][0], 1, 396, 7)]), "line 2 .* has 4 fields"),
+        (table([(ROWS[0][0], "1.396", 7)], separator=";"), "line 2 .* may be a fraction or thousands"),
+        (table([("01/02/2024 10:00", 5, 7)]), "line 2 .* the time is"),
+        (table(header=("prompt_tokens", "input_length", "output_length")), "mean the same"),
+        (table([]), "has no requests"),
+        ("", "no header"),
+        (table().encode("utf-16"), "UTF-8"),
+        ('{"input_length": 1, "output_length": 2}\n{"input_length": 1', "line 2 .* malformed"),
+        ('{"input_length": true, "output_length": 2}', "line 1 .* 'True'"),
+        ('{"a":' * 10**5, "line 1 .* malformed"),
+        ('{"format": "hpu-runtime-traffic", "version": 2}', "later release"),
+        ("# HELP x\nvllm:num_requests_running 0", "request_prompt_tokens .* absent or empty"),
+        ("x" * 2**21, "line 1 .* characters"),
+    ],
+    ids=range(16),
+)
+def test_a_fault_is_reported_with_its_line(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_long_rows_are_clipped_and_counted():
+    trace = Trace(TraceRequest(time, *lengths) for time, lengths in enumerate([(90, 10), (500, 10), (30, 500), (0, 0)]))
+    assert trace.clipped(100) == 2
+    assert [each[1:3] for each in trace.sample(10, 100)[0]] == [(90, 10), (90, 10), (30, 70), (1, 1)]
