@@ -77,9 +77,11 @@ def _start(model: str, settings: Mapping[str, Any]) -> "LLM":
 
     llm = LLM(model, use_tqdm_on_load=True, **settings)
     stats = llm.stats()
+    attention = f"{stats.kernels['attention']} attention, " if "attention" in stats.kernels else ""
+    cache = {"cache blocks": stats.num_blocks, "state slots": stats.num_state_slots}
     tell(
-        f"Ready in {time.perf_counter() - began:.1f} s on {stats.device}: {stats.dtype}, "
-        f"{stats.kernels['attention']} attention, {len(stats.passes)} buckets, {stats.num_blocks} cache blocks"
+        f"Ready in {time.perf_counter() - began:.1f} s on {stats.device}: {stats.dtype}, {attention}"
+        f"{len(stats.passes)} buckets, {', '.join(f'{size} {name}' for name, size in cache.items() if size)}"
     )
     return llm
 

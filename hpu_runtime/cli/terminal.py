@@ -39,7 +39,7 @@ def print_pairs(pairs: Mapping[str, Any]) -> None:
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     if rows:
-        table = Table(*(Column(Text(printable(each))) for each in headings), box=box.SIMPLE_HEAD)
+        table = Table(*(Column(Text(printable(each)), overflow="fold") for each in headings), box=box.SIMPLE_HEAD)
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
         Console(width=None if sys.stdout.isatty() else 200).print(table)

@@ -36,7 +36,7 @@ _COLUMNS = {
     "ids": re.compile(r"hashids"),
 }
 _EXPECTED = "give it the columns prompt_tokens and output_tokens, and save it as UTF-8 text"
-_WHOLE = re.compile(r"([0-9]{1,12})(?:[.,]0{1,2})?")
+_NUMBER = re.compile(r"[0-9]+([.,][0-9]+)?([eE]\+?[0-9]+)?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([ ,.'\u00a0\u202f])[0-9]{3}(\1[0-9]{3})?")
 _SUBSECONDS = re.compile(r"(?<=:\d\d)[.,](\d+)")
 
@@ -152,10 +152,12 @@ def _length(value: Any, what: str, commas_group: bool) -> int:
         if not grouped[2] and (grouped[1] == "." or (grouped[1] == "," and not commas_group)):
             raise ValueError(f"the {what} {text!r} may be a fraction or thousands; save the numbers with no separators")
         text = text.replace(grouped[1], "")
-    if not (whole := _WHOLE.fullmatch(text)) or int(whole[1]) > MOST_TOKENS:
+    if not (
+        _NUMBER.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer() and number <= MOST_TOKENS
+    ):
         found = "missing" if value is None or not text else repr(text[:40])
         raise ValueError(f"the {what} is {found}; give a whole number from 0 to {MOST_TOKENS}")
-    return int(whole[1])
+    return int(number)
 
 
 def _time(value: Any) -> float:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,8 +18,9 @@ def trace(tmp_path):
     return path
 
 
-def test_a_plan_is_made_shown_and_compared(capsys, trace, tmp_path):
-    plan, export, picture = tmp_path / "[b]$plan.json", tmp_path / "buckets.txt", tmp_path / "plan.png"
+def test_a_plan_is_made_shown_and_compared(capsys, trace, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan, export, picture = map(Path, ("[b]$plan.json", "buckets.txt", "plan.png"))
     made = run_cli(capsys, "buckets", "plan", *LLAMA, *LIMITS, "--trace", trace, "--max-graphs", 6, "--output", plan)
     assert made.status == 0 and "14 requests" in made.out and "3 clipped" in made.out and "GiB of weights" in made.out
     assert run_cli(capsys, "buckets", "plan", *LLAMA, *LIMITS, "--format", "vllm-gaudi", "--output", export).status == 0
@@ -54,5 +56,5 @@ def test_bad_input_names_its_remedy(capsys, arguments, message):
 
 
 def test_planning_imports_no_torch():
-    code = "import sys; from hpu_runtime.cli import app; app(sys.argv[1:], standalone_mode=False); assert 'torch' not in sys.modules"
+    code = "import sys; sys.modules['torch'] = None; from hpu_runtime.cli import main; main()"
     subprocess.run([sys.executable, "-c", code, "buckets", "show", *LLAMA], check=True, capture_output=True)

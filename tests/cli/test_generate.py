@@ -192,3 +192,9 @@ def test_template_options_and_whole_floats_in_a_line_are_used(generate, tmp_path
     assert (record["num_prompt_tokens"], len(record["outputs"][0]["token_ids"])) == (len("<user:a>"), 2)
     assert "otherwise unused: system" in outcome.err
     assert "would overwrite" in generate("--input", tmp_path / "in.jsonl", "--output", tmp_path / "in.jsonl").err
+
+
+def test_a_model_without_attention_runs(capsys, checkpoints, device):
+    flags = "--device", device, "--max-tokens", 2, "--max-graphs", 2, "--max-num-seqs", 2, "--max-model-len", 64
+    outcome = run_cli(capsys, "generate", checkpoints.get("mamba2", tokenizer=True).folder, "--prompt", "Hi", *flags)
+    assert outcome.status == 0 and "state slots" in outcome.err and "cache blocks" not in outcome.err

@@ -119,7 +119,7 @@ def test_the_rate_sets_the_load(llama):
     assert heavy.seconds_to_first_token[1] > 20 * light.seconds_to_first_token[1]
 
 
-@pytest.mark.parametrize(("preset", "billions"), zip(PRESETS, (8.03, 70.6, 30.5, 6.94), strict=True))
+@pytest.mark.parametrize(("preset", "billions"), list(zip(PRESETS, (8.03, 70.6, 30.5, 6.94), strict=True)))
 def test_presets_have_the_published_sizes(preset, billions):
     deployment = Deployment(preset=preset, tensor_parallel_size=4, max_model_len=4096)
     assert deployment.weight_bytes * 4 / 2e9 == pytest.approx(billions, rel=0.005)
