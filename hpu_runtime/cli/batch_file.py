@@ -13,7 +13,7 @@ from hpu_runtime.core.outputs import RequestOutput
 from hpu_runtime.core.sampling_params import SamplingParams
 
 _MOST_BYTES = 2**30
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages", "multi_modal_data")
 _TEMPLATE_KEY = "chat_template_kwargs"
 _SAMPLING_KEYS = frozenset(each.name for each in fields(SamplingParams))
 

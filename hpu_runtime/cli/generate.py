@@ -30,24 +30,28 @@ def generate(
     prompt: Annotated[str | None, typer.Option(help="One prompt. Its answer streams to standard output.")] = None,
     input_file: Annotated[Path | None, typer.Option("--input", help="A batch: lines of text, or JSONL.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSONL here instead of to standard output.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="An image for --prompt. Repeatable.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="A clip to transcribe. Repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     as_json: AsJson = False,
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
     """Generate text for one prompt, or for a file of them."""
-    if (prompt is None) == (input_file is None):
+    if input_file and (image or audio):
+        raise InputError("--image and --audio do not go with --input; give each line a multi_modal_data")
+    if (prompt is None) == (input_file is None) and not audio:
         raise InputError("give either --prompt TEXT or --input FILE")
     if prompt is not None and not prompt.strip():
         raise InputError("the prompt is empty; give --prompt some text")
-    entries = read_batch(input_file) if input_file else [Entry("--prompt", {"prompt": prompt})]
+    entries = read_batch(input_file) if input_file else _entries(prompt, image or [], audio or [])
     _sampling_params(sampling, entries, None)  # refuses bad values before the model loads
     if input_file and output and output.exists() and output.samefile(input_file):
         raise InputError("--output would overwrite --input; name another file")
     if extras := sorted({key for entry in entries for key in entry.extras}):
         tell(f'Copied to each result\'s "extra", and otherwise unused: {", ".join(extras[:20])}')
     scored = "logprobs" in sampling or "prompt_logprobs" in sampling
-    streams = not (input_file or output or as_json or scored or sampling.get("n", 1) > 1)
+    streams = not (input_file or len(entries) > 1 or output or as_json or scored or sampling.get("n", 1) > 1)
     with result_file(output) as file:
         llm = _start(model, engine)
         tokenizer = llm.get_tokenizer()
@@ -68,6 +72,15 @@ def generate(
         f"{stats.generated_tokens} tokens in {seconds:.2f} s: {stats.generated_tokens / seconds:.1f} tokens/s, "
         f"time to first token {stats.mean_seconds_to_first_token * 1e3:.0f} ms, padding {stats.padding_share:.1%}"
     )
+
+
+def _entries(prompt: str | None, images: Sequence[Path], clips: Sequence[Path]) -> list[Entry]:
+    if absent := [path for path in (*images, *clips) if not path.is_file()]:
+        raise InputError(f"{absent[0]} is not a file; check the path")
+    text, pictures = {"prompt": prompt} if prompt else {}, {"image": list(map(str, images))} if images else {}
+    if clips:
+        return [Entry(str(path), {**text, "multi_modal_data": {**pictures, "audio": str(path)}}) for path in clips]
+    return [Entry("--prompt", {**text, "multi_modal_data": pictures} if images else text)]
 
 
 def _start(model: str, settings: Mapping[str, Any]) -> "LLM":
@@ -112,10 +125,13 @@ def _sampling_params(
 
 
 def _as_chat(prompt: Mapping[str, Any]) -> Mapping[str, Any]:
-    if prompt.keys() - {"chat_template_kwargs"} != {"prompt"}:
+    if prompt.keys() - {"chat_template_kwargs", "multi_modal_data"} != {"prompt"}:
         return prompt
+    data, content = prompt.get("multi_modal_data"), prompt["prompt"]
+    if isinstance(data, Mapping) and (images := data.get("image")):
+        content = [{"type": "image"}] * (len(images) if isinstance(images, list) else 1) + [{"text": content}]
     options = {key: value for key, value in prompt.items() if key != "prompt"}
-    return {"messages": [{"role": "user", "content": prompt["prompt"]}], **options}
+    return {"messages": [{"role": "user", "content": content}], **options}
 
 
 def _print_text(results: Iterator[RequestOutput]) -> None:

@@ -10,7 +10,7 @@ _MOST_EXPERTS = 4096
 @dataclass(frozen=True, kw_only=True)
 class MlpConfig:
     inner_size: int
-    activation: str = "silu"  # or "gelu", "gelu_tanh", "relu2"
+    activation: str = "silu"  # or "gelu", "gelu_tanh", "quick_gelu", "relu2"
     gated: bool = True
     bias: bool = False
     # The checkpoint's names. A single one in a gated MLP holds the gate's rows, then the others.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from hpu_runtime.core.cache_spec import CacheFormat, CacheSpec
+from hpu_runtime.core.encoder_config import AudioConfig, VisionConfig
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.feed_forward_config import MlpConfig, MoeConfig
 from hpu_runtime.core.mixer_config import MixerConfig
@@ -35,6 +36,7 @@ class CheckpointNames:
     norm: str = "model.norm"
     head: str = "lm_head"
     embedding_norm: str | None = None
+    positions: str | None = None  # learned ones, which are added to the embedding
     # Other spellings, as (pattern, replacement) for `re.sub`, and patterns of tensors that are not for this model.
     respellings: tuple[tuple[str, str], ...] = ()
     unused: tuple[str, ...] = ()
@@ -52,6 +54,7 @@ class ModelConfig:
     logits_divisor: float = 1.0
     float32_residual: bool = False
     quantization: QuantizationConfig | None = None
+    encoder: VisionConfig | AudioConfig | None = None
     max_positions: int = field(compare=False)
     extrapolates: bool = field(default=False, compare=False)  # `max_positions` is a default, not a limit
     dtype: str | None = field(default=None, compare=False)

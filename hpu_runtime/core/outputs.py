@@ -61,6 +61,7 @@ class Stats:
     padding_tokens: int
     cached_tokens: int
     prefix_hits: int  # completions that began from cached blocks or a state snapshot
+    encoded_items: int  # images, a video's pictures, or clips
     generated_tokens: int
     preemptions: int
     mean_seconds_to_first_token: float  # from the start of a call, so with the time in the queue

@@ -1,6 +1,8 @@
 """What a user can set when starting an engine. The names are vLLM's wherever it has one."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -98,6 +100,15 @@ class Settings:
         for name, (least, most) in ranges.items():
             if getattr(self, name) is not None:
                 require_int(name, getattr(self, name), least, most)
+        for name, keys, least in (
+            ("limit_mm_per_prompt", ("image", "video"), 0),
+            ("mm_processor_kwargs", ("min_pixels", "max_pixels"), 1),
+        ):
+            if not isinstance(given := getattr(self, name) or {}, Mapping):
+                raise InputError(f'{name} must be a dict or a JSON object, as in {{"{keys[0]}": 4}}')
+            for key, value in given.items():
+                require_choice(f"a key of {name}", key, keys)
+                require_int(f"{key} in {name}", value, least)
         if not isinstance(self.record_traffic, str | Path | None):
             raise InputError(f"record_traffic must be a file's path, not {type(self.record_traffic).__name__}")
         if self.plan is not None and not isinstance(self.plan, Plan | str | Path):
@@ -125,8 +136,12 @@ class Settings:
 
 
 def plain_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the Nones, and with NumPy's numbers and torch's dtypes as Python's own values."""
+    """Without the Nones, and with NumPy's numbers, torch's dtypes and JSON objects as Python's own values."""
     plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
     if plain.get("dtype") is not None:
         plain["dtype"] = str(plain["dtype"]).removeprefix("torch.")
+    for name in ("limit_mm_per_prompt", "mm_processor_kwargs"):
+        if isinstance(plain.get(name), str):
+            with suppress(ValueError, RecursionError):  # what is no JSON stays text, which `Settings` refuses
+                plain[name] = json.loads(plain[name])
     return {name: value for name, value in plain.items() if value is not None}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphs.bucket import Floats, Ints
+from hpu_runtime.core.media import Media
 from hpu_runtime.core.sampling_params import SamplingParams
 
 
@@ -17,6 +18,7 @@ class NewRequest:
     token_ids: Ints  # the prompt, then whatever it generated before preemption
     prompt_length: int
     params: SamplingParams  # resolved: no field is left to a default
+    media: Media | None = None
 
 
 @dataclass(frozen=True)

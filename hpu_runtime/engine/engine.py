@@ -37,6 +37,8 @@ class Engine:
             if self._unfinished_call is not None:
                 # An error or Ctrl-C may have struck between publishing a block and writing it, so trust nothing.
                 self._scheduler = self._new_scheduler()
+                if self.runner.encoding:
+                    self.runner.encoding.forget()
             call = self._unfinished_call = self._steps(completions)
         while True:
             with self.lock:

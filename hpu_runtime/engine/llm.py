@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from graphs import Bucket, Plan
+from hpu_runtime.core.encoder_config import AudioConfig
 from hpu_runtime.core.errors import InputError, PromptError
+from hpu_runtime.core.media import Media
 from hpu_runtime.core.outputs import CompletionOutput, RequestOutput, Stats
 from hpu_runtime.core.progress import progress_bar
 from hpu_runtime.core.sampling_params import GenerationDefaults, SamplingParams
 from hpu_runtime.engine.completion import Completion
 from hpu_runtime.engine.engine import Engine
-from hpu_runtime.engine.prompts import Prompt, PromptReader
+from hpu_runtime.engine.prompts import Prompt, PromptReader, Reading
 from hpu_runtime.engine.request import Request
 from hpu_runtime.engine.traffic_recorder import TrafficRecorder
+from hpu_runtime.engine.transcripts import TranscriptRules
 from hpu_runtime.loading.tokenizer import Tokenizer
 from hpu_runtime.runner.startup import Startup
 
@@ -37,11 +40,22 @@ class LLM:
         self._defaults = GenerationDefaults.read(
             checkpoint.generation_config, checkpoint.config, startup.config.vocab_size, tokenizer_end
         )
+        self._rules = None
+        if isinstance(startup.config.encoder, AudioConfig):
+            self._rules = TranscriptRules.read(
+                checkpoint.generation_config, checkpoint.config, startup.config.vocab_size
+            )
         recorder = TrafficRecorder(options.record_traffic) if options.record_traffic else None
         runner, capacity = startup.load()
         startup.warm_up(runner, capacity)
         self._engine = Engine(runner, capacity, options, recorder)
-        self._reader = PromptReader(self._tokenizer, startup.config.vocab_size, capacity.max_model_len)
+        self._reader = PromptReader(
+            self._tokenizer,
+            startup.config,
+            capacity.max_model_len,
+            startup.picture_limits,
+            self._rules.banned_openings if self._rules else (),
+        )
         self._seeds = random.Random(int(options.seed))
 
     def generate(
@@ -119,6 +133,7 @@ class LLM:
             padding_tokens=runner.padding_tokens,
             cached_tokens=engine.cached_tokens,
             prefix_hits=engine.prefix_hits,
+            encoded_items=runner.encoding.encoded if runner.encoding else 0,
             generated_tokens=engine.generated_tokens,
             preemptions=engine.preemptions,
             mean_seconds_to_first_token=engine.seconds_to_first_tokens / max(engine.first_tokens, 1),
@@ -137,19 +152,40 @@ class LLM:
         each_params = params if isinstance(params, Sequence) else [params] * len(listed)
         if len(each_params) != len(listed):
             raise InputError(f"{len(listed)} prompts have {len(each_params)} sampling_params; give one, or one each")
-        results = []
+        readings = []
         for index, (prompt, own) in enumerate(zip(listed, each_params, strict=True)):
             try:
                 self._reader.check(own)
-                results.append(
-                    RequestOutput(index, *self._reader.read(prompt), list(map(CompletionOutput, range(own.n))))
-                )
+                readings.append(self._reader.read(prompt))
             except InputError as error:
                 raise PromptError(index, str(error)) from error
-        pairs = zip(results, each_params, strict=True)
-        return results, [each for result, own in pairs for each in self._completions(result, own, streaming)]
+        if self._rules:
+            self._begin_transcripts([each for each in readings if not each.token_ids], self._rules)
+            each_params = list(map(self._rules.apply, each_params))
+        results: list[RequestOutput] = []
+        completions: list[Completion] = []
+        for index, ((text, token_ids, media), own) in enumerate(zip(readings, each_params, strict=True)):
+            results.append(RequestOutput(index, text, token_ids, list(map(CompletionOutput, range(own.n)))))
+            completions += self._completions(results[-1], media, own, streaming)
+        return results, completions
 
-    def _completions(self, result: RequestOutput, params: SamplingParams, streaming: bool) -> Iterator[Completion]:
+    def _begin_transcripts(self, readings: Sequence[Reading], rules: TranscriptRules) -> None:
+        """Give each clip a prompt to transcribe it, in the language that the model hears in it."""
+        if readings and self._reader.max_model_len <= 2 + len(rules.task):
+            raise InputError("max_model_len leaves no room for a transcript; raise it")
+        heard = [RequestOutput(0, None, [rules.start], [CompletionOutput(0)]) for _ in readings]
+        if rules.languages and readings:
+            pairs = zip(heard, readings, strict=True)
+            asked = [
+                each for result, own in pairs for each in self._completions(result, own.media, rules.detection, False)
+            ]
+            list(self._run(asked, partial=False))
+        for reading, result in zip(readings, heard, strict=True):
+            reading.token_ids.extend((rules.start, *result.outputs[0].token_ids, *rules.task))
+
+    def _completions(
+        self, result: RequestOutput, media: Media | None, params: SamplingParams, streaming: bool
+    ) -> Iterator[Completion]:
         length, limit = len(result.prompt_token_ids), self._reader.max_model_len
         max_length = min(length + (params.max_tokens or limit), limit)
         seed = self._seeds.getrandbits(63) if params.seed is None else int(params.seed)
@@ -164,6 +200,7 @@ class LLM:
                 length,
                 max_length,
                 replace(params, seed=(seed + index) % 2**64, prompt_logprobs=scores),
+                media,
             )
             yield Completion(request, result, index, tokenizer, self._defaults.end_token_ids, streaming)
 

@@ -1,42 +1,95 @@
 """The forms that a prompt may take, checked and turned into token ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpu_runtime.core.encoder_config import AudioConfig, VisionConfig
 from hpu_runtime.core.errors import InputError, require_int
+from hpu_runtime.core.media import Media
+from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.sampling_params import SamplingParams
+from hpu_runtime.engine.messages import read_messages
 from hpu_runtime.loading.tokenizer import Tokenizer
+from hpu_runtime.media.audio import ClipReader
+from hpu_runtime.media.picture_limits import PictureLimits
+from hpu_runtime.media.pictures import PictureReader
 
 Prompt = str | Mapping[str, Any] | list[int]
 
 # Text that is longer than this for each allowed token is refused without being tokenized.
 _MOST_CHARACTERS_A_TOKEN = 128
+_DATA = "multi_modal_data"
 
 
-@dataclass(frozen=True)
+class Reading(NamedTuple):
+    text: str | None
+    token_ids: list[int]  # none for a clip without a prompt
+    media: Media | None
+
+
 class PromptReader:
-    tokenizer: Tokenizer | None
-    vocab_size: int
-    max_model_len: int
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        config: ModelConfig,
+        max_model_len: int,
+        pictures: PictureLimits | None = None,
+        banned_openings: Sequence[int] = (),
+    ) -> None:
+        self.tokenizer, self.vocab_size, self.max_model_len = tokenizer, config.vocab_size, max_model_len
+        self._pictures = self._clips = None
+        if isinstance(config.encoder, VisionConfig) and pictures:
+            encode = partial(self._encode, add_special_tokens=False)
+            self._pictures = PictureReader(config.encoder, pictures, max_model_len, encode)
+        elif isinstance(config.encoder, AudioConfig):
+            self._clips = ClipReader(config.encoder, banned_openings)
 
-    def read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        """The prompt's text, if it has one, and its token ids."""
-        if isinstance(prompt, list):
-            return None, self._checked(prompt)
-        fields: Mapping[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        keys = set(fields) if isinstance(fields, Mapping) else set()
+    def read(self, prompt: Prompt) -> Reading:
+        if isinstance(prompt, str | list):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        fields = dict(prompt) if isinstance(prompt, Mapping) else {}
+        if fields.keys() == {"encoder_prompt", "decoder_prompt"} and isinstance(fields["encoder_prompt"], Mapping):
+            text = fields["decoder_prompt"] or {}
+            fields = {
+                **(text if isinstance(text, Mapping) else {"prompt": text}),
+                _DATA: fields["encoder_prompt"].get(_DATA),
+            }
+        if not isinstance(data := fields.pop(_DATA, None) or {}, Mapping):
+            raise InputError(f"{_DATA} must be a dict with an image, a video or audio")
+        data = {kind: items for kind, items in data.items() if items is not None}
+        if self._clips:
+            if data.keys() != {"audio"}:
+                raise InputError(f'this model reads audio alone; give it {{"{_DATA}": {{"audio": ...}}}}, or --audio')
+            audio = data["audio"][0] if isinstance(data["audio"], list) and len(data["audio"]) == 1 else data["audio"]
+            prompted = fields not in ({}, {"prompt": ""})
+            return Reading(*(self._text(fields, data) if prompted else (None, [])), Media(clip=self._clips.read(audio)))
+        text, token_ids = self._text(fields, data)
+        if self._pictures:
+            token_ids, media = self._pictures.read(token_ids, data)
+            return Reading(text, self._checked(token_ids), media)
+        if data:
+            raise InputError(f"this model reads only text; remove the {min(map(str, data))}, or use another model")
+        return Reading(text, token_ids, None)
+
+    def _text(self, fields: Mapping[str, Any], data: dict[str, Any]) -> tuple[str | None, list[int]]:
+        """The pictures within messages are added to `data`."""
+        keys = set(fields)
         if keys and keys <= {"prompt_token_ids", "prompt"} and fields.get("prompt_token_ids") is not None:
             text, token_ids = fields.get("prompt"), fields["prompt_token_ids"]
         elif keys == {"prompt"} and isinstance(fields["prompt"], str):
-            text, token_ids = fields["prompt"], self._encode(fields["prompt"], add_special_tokens=True)
+            # Whisper's tokenizer would close the text with its end token.
+            text, token_ids = fields["prompt"], self._encode(fields["prompt"], add_special_tokens=not self._clips)
         elif "messages" in keys and keys <= {"messages", "chat_template_kwargs"}:
             if not isinstance(options := fields.get("chat_template_kwargs") or {}, Mapping):
                 raise InputError("chat_template_kwargs must be a dict")
-            options = {"add_generation_prompt": True, **options}
-            text = self._need_tokenizer("chat").render_chat(_plain_messages(fields["messages"]), options)
+            messages, pictures = read_messages(fields["messages"], sees=self._pictures is not None)
+            if pictures.keys() & data.keys():
+                raise InputError(f"it has pictures in its messages and in {_DATA}; give them in one place")
+            data |= pictures
+            text = self._need_tokenizer("chat").render_chat(messages, {"add_generation_prompt": True, **options})
             token_ids = self._encode(text, add_special_tokens=False)  # the template wrote them
         else:
             raise InputError("it must be a string, or a dict with one of prompt, prompt_token_ids and messages")
@@ -83,23 +136,3 @@ class PromptReader:
         if self.tokenizer is None:
             raise InputError(f"no tokenizer is loaded for {purpose}; use token ids, or a checkpoint with a tokenizer")
         return self.tokenizer
-
-
-def _plain_messages(messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages, Sequence) or not messages:
-        raise InputError("messages is empty or not a list; give a list of dicts with a role and content")
-    plain = []
-    for message in messages:
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError("each message must be a dict with a role and content")
-        content = message.get("content", "") if "tool_calls" in message else message.get("content")
-        if isinstance(content, list) and all(
-            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "\n".join(part["text"] for part in content)
-        if not isinstance(content, str) and "tool_calls" not in message:
-            raise InputError("a message's content must be a string or a list of text parts; this model reads only text")
-        plain.append({**message, "content": content or ""})
-    if not any(message["content"] for message in plain):
-        raise InputError("it is empty; give a message with some content")
-    return plain

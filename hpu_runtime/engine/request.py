@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from hpu_runtime.core.media import Media
 from hpu_runtime.core.sampling_params import SamplingParams
 
 
@@ -13,6 +14,7 @@ class Request:
     prompt_length: int
     max_length: int
     params: SamplingParams
+    media: Media | None = None
     in_flight: int = 0  # tokens that have been scheduled for sampling and have not come back
     cached_tokens: int | None = None  # the prefix hit when it first ran
     row: int = 0  # 0 while it holds none
@@ -22,7 +24,9 @@ class Request:
     def prefix_key(self, blocks: int, block_size: int) -> bytes:
         """Names the content of the first so many blocks."""
         keys = self._keys
+        salts = self.media.salts() if self.media and len(keys) < blocks else ()
         for index in range(len(keys), blocks):
             tokens = array("i", self.token_ids[index * block_size : (index + 1) * block_size])
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
+            salt = b"".join(each for offset, each in salts if offset // block_size == index) if salts else b""
+            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes() + salt).digest())
         return keys[blocks - 1]

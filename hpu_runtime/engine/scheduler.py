@@ -56,7 +56,11 @@ class Scheduler:
         added = []
         while self._waiting and budget and not self.preempted and self._admit(self._waiting[0], budget):
             request = self._waiting.popleft()
-            added.append(NewRequest(request.row, np.array(request.token_ids), request.prompt_length, request.params))
+            added.append(
+                NewRequest(
+                    request.row, np.array(request.token_ids), request.prompt_length, request.params, request.media
+                )
+            )
             budget -= self._advance(request, budget, entries)
         rows, starts, counts = np.array(entries, np.int64).reshape(-1, 3).T
         fields: dict[str, Any] = {"finished": self._freed_rows, "added": added}

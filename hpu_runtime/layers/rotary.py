@@ -94,7 +94,8 @@ class RotaryTable(Loadable):
     def __init__(self, context: BuildContext, rope: RopeConfig) -> None:
         super().__init__()
         self._rope = rope
-        table = context.weight(context.cache.max_model_len, 2, rope.size // 2).data
+        # A slow video takes more positions than tokens.
+        table = context.weight(context.cache.max_model_len * (2 if rope.sections else 1), 2, rope.size // 2).data
         self.register_buffer("table", table, persistent=False)
 
     def finish_loading(self) -> None:
@@ -102,5 +103,15 @@ class RotaryTable(Loadable):
         self.table.copy_((torch.stack((angles.cos(), angles.sin()), dim=1) * self._rope.amplitude).to(self.table.dtype))
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = self.table.index_select(0, positions).chunk(2, dim=1)
+        """`positions` is [tokens]; or for M-RoPE [3 * tokens], one axis after the other."""
+        rows = self.table.index_select(0, positions)
+        if sections := self._rope.sections:
+            time, height, width = rows.chunk(3)
+            pairs = torch.arange(rows.shape[2], dtype=torch.int32, device=rows.device)
+            if self._rope.sections_interleaved:
+                is_height, is_width = ((pairs % 3 == axis) & (pairs < 3 * sections[axis]) for axis in (1, 2))
+            else:
+                is_height, is_width = pairs >= sections[0], pairs >= sections[0] + sections[1]
+            rows = torch.where(is_width, width, torch.where(is_height, height, time))
+        cos, sin = rows.chunk(2, dim=1)
         return torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)

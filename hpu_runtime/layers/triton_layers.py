@@ -119,6 +119,8 @@ def _activate_kernel(
         values *= tl.sigmoid(values)
     elif KIND == "gelu":
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    elif KIND == "quick_gelu":
+        values *= tl.sigmoid(1.702 * values)
     elif KIND == "gelu_tanh":
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
     else:

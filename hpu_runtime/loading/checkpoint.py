@@ -35,8 +35,18 @@ class Checkpoint:
         if (self.folder / _MODELOPT).exists() and not self.config.has("quantization_config"):
             quantization = {**JsonFile.read(self.folder / _MODELOPT).values, "quant_method": "modelopt"}
             self.config = JsonFile(self.config.name, {**self.config.values, "quantization_config": quantization})
-        generation = self.folder / "generation_config.json"
-        self.generation_config = JsonFile.read(generation) if generation.exists() else JsonFile(generation.name, {})
+        self.generation_config = self._optional("generation_config.json")
+
+    def processors(self) -> tuple[JsonFile, JsonFile]:
+        """The settings for images and for videos, from whichever of transformers' layouts holds them."""
+        joined, images = self._optional("processor_config.json"), self._optional("preprocessor_config.json")
+        videos = joined.section("video_processor"), self._optional("video_preprocessor_config.json")
+        return joined.section("image_processor") if joined.has("image_processor") else images, next(
+            (each for each in videos if each.values), images
+        )
+
+    def _optional(self, name: str) -> JsonFile:
+        return JsonFile.read(self.folder / name) if (self.folder / name).exists() else JsonFile(name, {})
 
     def shards(self) -> list[Path]:
         names = [_SINGLE_FILE]

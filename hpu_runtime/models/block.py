@@ -19,14 +19,24 @@ from hpu_runtime.moe import MoE
 
 
 class Block(nn.Module):
-    def __init__(self, context: BuildContext, model: ModelConfig, sublayers: Sequence[Sublayer], name: str) -> None:
+    def __init__(
+        self,
+        context: BuildContext,
+        model: ModelConfig,
+        sublayers: Sequence[Sublayer],
+        name: str,
+        deep_feature: int | None = None,
+    ) -> None:
         super().__init__()
+        self._deep_feature = deep_feature
         self.sublayers = nn.ModuleList(_Residual(context, model, each, name) for each in sublayers)
 
     def forward(self, stream: Stream, context: PassContext) -> Stream:
         for sublayer in self.sublayers:
             stream = sublayer(stream, context)
-        return stream
+        if self._deep_feature is None:
+            return stream
+        return stream[0], stream[1] + context.deep_features[self._deep_feature]
 
 
 class _Residual(nn.Module):

@@ -1,19 +1,23 @@
 """The pre-norm decoder that all families share: a prologue, blocks and an epilogue."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hpu_runtime.core.encoder_config import VisionConfig
 from hpu_runtime.core.mixer_config import AttentionConfig, LatentAttentionConfig
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Embedding, Linear
 from hpu_runtime.layers.norm import make_norm
 from hpu_runtime.layers.rotary import RotaryTable
+from hpu_runtime.models.audio_encoder import AudioEncoder
 from hpu_runtime.models.block import Block
 from hpu_runtime.models.pass_context import PassContext, Stream
+from hpu_runtime.models.vision_tower import VisionTower
 
 
 class Decoder(nn.Module):
@@ -29,23 +33,43 @@ class Decoder(nn.Module):
         ropes = {repr(each.rope): each.rope for each in attentions if each.rope}
         self._ropes = tuple(ropes)
         self.rotary = nn.ModuleList(RotaryTable(context, rope) for rope in ropes.values())
+        deep = len(config.encoder.deepstack_layers) if isinstance(config.encoder, VisionConfig) else 0
         self.blocks = nn.ModuleList(
-            Block(context, config, block, f"{names.blocks}.{index}") for index, block in enumerate(config.blocks)
+            Block(context, config, block, f"{names.blocks}.{index}", index if index < deep else None)
+            for index, block in enumerate(config.blocks)
         )
         self.norm = make_norm(context, config.norm, names.norm, size)
         self.head = (
             None if config.tie_word_embeddings else Linear(context, size, {names.head: config.vocab_size}, precise=True)
         )
+        self.positions = None
+        if names.positions:
+            self.positions = Embedding(context, names.positions, config.max_positions, size, tied=False)
+        self.encoder: VisionTower | AudioEncoder | None = None
+        # An encoder is small, and is fp8 only if its checkpoint stores it so.
+        precise = context if context.stored_quantized else replace(context, quantization=None)
+        if isinstance(config.encoder, VisionConfig):
+            self.encoder = VisionTower(precise, config.encoder, size)
+        elif config.encoder:
+            self.encoder = AudioEncoder(precise, config.encoder)
 
     def prologue(
-        self, token_ids: Tensor, positions: Tensor, twins: Tensor, metadata: Mapping[str, Any]
+        self, token_ids: Tensor, arrays: Mapping[str, Tensor], metadata: Mapping[str, Any], pool: Tensor | None
     ) -> tuple[Stream, PassContext]:
-        embedded = self.embedding_norm(self.embedding(token_ids))
+        """With a `pool` of pictures' embeddings, `arrays` also has each token's row of it, and its three axes."""
+        positions, embedded, deep = arrays["positions"], self.embedding_norm(self.embedding(token_ids)), []
         if self.config.embedding_scale != 1:
             embedded = embedded * self.config.embedding_scale
-        angles = {rope: table(positions) for rope, table in zip(self._ropes, self.rotary, strict=True)}
+        if self.positions is not None:
+            embedded = embedded + self.positions(positions)
+        if pool is not None:
+            pictured = arrays["pool_rows"][:, None] > 0
+            own, *others = pool.index_select(0, arrays["pool_rows"]).split(self.config.hidden_size, 1)
+            embedded, deep = torch.where(pictured, own, embedded), [torch.where(pictured, each, 0) for each in others]
+        turns = arrays.get("axes", positions)
+        angles = {rope: table(turns) for rope, table in zip(self._ropes, self.rotary, strict=True)}
         residual = embedded.float() if self.config.float32_residual else embedded
-        return (torch.zeros_like(embedded), residual), PassContext(positions, angles, metadata, twins)
+        return (torch.zeros_like(embedded), residual), PassContext(positions, angles, metadata, arrays["twins"], deep)
 
     def epilogue(self, stream: Stream) -> Tensor:
         return self.norm.of_sum(*stream, self.config.residual_scale)[0]

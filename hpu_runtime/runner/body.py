@@ -17,6 +17,7 @@ from hpu_runtime.layers.context import MetadataBuilder, Write, apply_writes
 from hpu_runtime.models.decoder import Decoder
 from hpu_runtime.models.pass_context import PassContext, Stream
 from hpu_runtime.platforms.interface import Graph, Platform
+from hpu_runtime.runner.encoding import Encoding
 from hpu_runtime.runner.input_buffer import InputBuffer, split
 from hpu_runtime.runner.tables import DeviceTables, HostTables
 
@@ -40,7 +41,9 @@ class Body:
         host: HostTables,
         device: DeviceTables,
         run_length: int,
+        encoding: Encoding | None,
     ) -> None:
+        self._encoding = encoding
         self._model = model
         self._builders = builders
         self._platform = platform
@@ -63,9 +66,12 @@ class Body:
         inputs = self._inputs[bucket] = InputBuffer(self._platform, arrays, ragged_sizes)
         model, builders, tables, runs = self._model, self._builders, self._device, self._runs
         prologue, run_blocks, write, epilogue = self._regions
+        pool = self._encoding.pool if self._encoding else None
 
         def graph() -> None:
-            stream, context, rows = prologue(model, builders, bucket, inputs.tensor, inputs.spans, tables.last_token)
+            stream, context, rows = prologue(
+                model, builders, bucket, inputs.tensor, inputs.spans, tables.last_token, pool
+            )
             for run in runs:
                 stream, writes = run_blocks(run, stream, context)
                 if writes:  # Gaudi's compiler copies a whole table that one region both reads and then writes
@@ -98,6 +104,8 @@ class Body:
             "tokens/twins": twins,
             "tokens/hidden_rows": hidden_rows,
         }
+        if self._encoding:
+            arrays |= {f"tokens/{name}": each for name, each in self._encoding.arrays(batch, bucket, places).items()}
         for group, builder in self._builders.items():
             arrays |= {f"{group}/{name}": array for name, array in builder.host_arrays(batch, bucket).items()}
         return arrays
@@ -110,6 +118,7 @@ def _prologue(
     inputs: Tensor,
     spans: Mapping[str, tuple[int, int]],
     last_token: Tensor,
+    pool: Tensor | None,
 ) -> tuple[Stream, PassContext, Tensor]:
     tokens = split(inputs, spans, "tokens/")
     token_ids = torch.where(tokens["rows"] == SPARE, tokens["ids"], last_token.index_select(0, tokens["rows"]))
@@ -117,7 +126,7 @@ def _prologue(
         group: builder.metadata(split(inputs, spans, f"{group}/"), tokens["positions"], bucket)
         for group, builder in builders.items()
     }
-    return *model.prologue(token_ids, tokens["positions"], tokens["twins"], metadata), tokens["hidden_rows"].long()
+    return *model.prologue(token_ids, tokens, metadata, pool), tokens["hidden_rows"].long()
 
 
 def _run_blocks(blocks: Sequence[nn.Module], stream: Stream, context: PassContext) -> tuple[Stream, list[Write]]:

@@ -92,8 +92,9 @@ def _probe(runner: Runner, utilization: float) -> int:
     """The bytes that the graphs will need, measured on a scratch cache."""
     runner.blueprint.allocate_caches(dict.fromkeys(runner.blueprint.groups, 1))
     keys = list(runner.graphs)
+    largest = _largest(keys) + list(runner.encoding.graphs() if runner.encoding else ())[:1]
     return runner.platform.graph_memory(
-        (runner.uncaptured[key]() for key in _largest(keys)), len(keys), runner.platform.room(utilization)
+        (runner.uncaptured[key]() for key in largest), len(keys), runner.platform.room(utilization)
     )
 
 

@@ -11,18 +11,24 @@ import torch
 from graphs import Bucket, Coverer, GraphSet
 from graphs.bucket import Floats, Ints
 from hpu_runtime.core.step import Batch, Scores, Step, StepResult
+from hpu_runtime.media.picture_limits import PictureLimits
+from hpu_runtime.models.audio_encoder import AudioEncoder
+from hpu_runtime.models.vision_tower import VisionTower
 from hpu_runtime.platforms.interface import Graph, Platform
 from hpu_runtime.runner.block_copies import BlockCopier
 from hpu_runtime.runner.blueprint import Blueprint
 from hpu_runtime.runner.body import Body, token_places
+from hpu_runtime.runner.clips import Clips
+from hpu_runtime.runner.encoding import Encoding
 from hpu_runtime.runner.head import HISTORY, Head
+from hpu_runtime.runner.pictures import Pictures
 from hpu_runtime.runner.tables import DeviceTables, HostTables
 from hpu_runtime.runner.watch import Watch
 from hpu_runtime.sampling.inputs import Field, needs_history
 
 
 class Runner:
-    def __init__(self, blueprint: Blueprint, layers_per_region: int) -> None:
+    def __init__(self, blueprint: Blueprint, layers_per_region: int, pictures: PictureLimits | None = None) -> None:
         """`blueprint.model` is loaded. Its caches are allocated afterwards, and before any graph is built."""
         self.blueprint = blueprint
         self.platform = platform = blueprint.kernels.platform
@@ -33,7 +39,14 @@ class Runner:
         self._device = DeviceTables(
             platform, model.config, blueprint.kernels.dtype, limits.max_num_seqs + 1, pass_tokens
         )
-        self._body = Body(model, blueprint.builders, platform, limits, self._host, self._device, layers_per_region)
+        self.encoding: Encoding | None = None
+        if isinstance(model.encoder, VisionTower) and pictures:
+            self.encoding = Pictures(model.encoder, pictures, blueprint, layers_per_region)
+        elif isinstance(model.encoder, AudioEncoder):
+            self.encoding = Clips(model.encoder, blueprint, self._host, layers_per_region)
+        self._body = Body(
+            model, blueprint.builders, platform, limits, self._host, self._device, layers_per_region, self.encoding
+        )
         self._head = Head(model, blueprint.kernels, self._host.sampling, self._device)
         self._copiers = {
             group: BlockCopier(blueprint.groups[group], platform, limits.block_size) for group in blueprint.layout.paged
@@ -43,6 +56,7 @@ class Runner:
         self.uncaptured: dict[Hashable, Callable[[], Graph]] = {
             **{bucket: partial(self._body.graph, bucket) for bucket in buckets},
             **self._head.graphs(),
+            **(self.encoding.graphs() if self.encoding else {}),
             **{f"copy {group}": copier.graph for group, copier in self._copiers.items()},
         }
         self.graphs = GraphSet({key: partial(_build, platform, make) for key, make in self.uncaptured.items()})
@@ -57,6 +71,8 @@ class Runner:
         self._update(step)
         scores: list[Callable[[], Scores]] = []
         for bucket, batch in self._cover(step):
+            if self.encoding:
+                self.encoding.prepare(batch, self._run)
             self._run(partial(self._body.upload, batch, bucket), bucket)
             scores += self._score_prompts(batch, bucket)
             self.passes[bucket] += 1
@@ -91,6 +107,8 @@ class Runner:
 
     def _update(self, step: Step) -> None:
         self._host.apply(step)
+        if self.encoding:
+            self.encoding.update(step, self._run)
         for request in step.added:
             if needs_history(request.params):
                 self._run(partial(self._head.upload_history, request), HISTORY)

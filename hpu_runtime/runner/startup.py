@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hpu_runtime.core.encoder_config import VisionConfig
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.progress import tracked
@@ -16,6 +18,7 @@ from hpu_runtime.core.settings import Settings, plain_keywords
 from hpu_runtime.core.version import __version__
 from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.loading.weights import load_weights, locate_weights
+from hpu_runtime.media.picture_limits import PictureLimits
 from hpu_runtime.models.decoder import Decoder
 from hpu_runtime.models.families import read_model_config
 from hpu_runtime.platforms import Platform, open_platform
@@ -40,6 +43,12 @@ class Startup:
     counters: dict[str, int]  # the platform's, at the start
     manifest: str  # "absent", "reused" or "outdated"
     progress: bool
+
+    @cached_property
+    def picture_limits(self) -> PictureLimits | None:
+        if not isinstance(self.config.encoder, VisionConfig):
+            return None
+        return PictureLimits.read(self.config.encoder, *self.checkpoint.processors(), self.settings)
 
     @classmethod
     def begin(cls, model: str | Path, given: Mapping[str, Any], progress: bool) -> "Startup":
@@ -92,7 +101,7 @@ class Startup:
             raise InputError(
                 f"{error}. These settings come from the manifest in {settings.cache_dir}; delete it to change them"
             ) from error
-        model = blueprint.model
+        model, pictures = blueprint.model, self.picture_limits
         memory.require_room_for_weights(model, platform, settings)
         located = None
         if settings.load_format != "dummy":
@@ -101,7 +110,7 @@ class Startup:
             load_weights(model, platform, located, self.progress)
             if instrument:
                 instrument(model, blueprint)
-            runner = Runner(blueprint, settings.layers_per_region)
+            runner = Runner(blueprint, settings.layers_per_region, pictures)
             capacity = memory.size_cache(runner, settings, self.manifest == "reused")
             blueprint.allocate_caches(capacity.sizes)
         return runner, capacity

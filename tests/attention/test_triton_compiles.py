@@ -12,7 +12,14 @@ def test_every_triton_kernel_compiles_for_an_h100():
     command, env = [sys.executable, "-m", "tests.support.compile_for_hopper"], os.environ | {"TRITON_INTERPRET": "0"}
     run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
-    layers = {"_norm_kernel", "_rotate_kernel", "_activate_kernel", "_truncate_kernel", "fp8_matmul_kernel"}
+    layers = {
+        "_norm_kernel",
+        "_rotate_kernel",
+        "_activate_kernel",
+        "_truncate_kernel",
+        "fp8_matmul_kernel",
+        "encoder_kernel",
+    }
     experts = {"sort_kernel", "matmul_kernel", "sum_kernel", "one_token_kernel", "_quantize_kernel"}
     mamba = {"convolve_prompts_kernel", "convolve_rows_kernel", "scan_kernel", "state_step_kernel", "gated_norm_kernel"}
     assert set(run.stdout.split()) == {"write_kernel", "prefill_kernel", "decode_kernel", *layers, *experts, *mamba}

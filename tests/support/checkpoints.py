@@ -216,28 +216,33 @@ def make_checkpoint(folder, family, tokenizer=False, **overrides):
     options = {key: value for key, value in (_SIZES | options | overrides).items() if value is not ...}
     config = getattr(transformers, f"{name}Config")(**copy.deepcopy(options))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    randomize_and_save(model, folder, family)
+    if tokenizer:
+        save_byte_tokenizer(folder)
+    return Checkpoint(folder, model)
+
+
+def randomize_and_save(model, folder, family):
     generator = torch.Generator().manual_seed(len(family))
     biases = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("correction_bias")]
     for key, parameter in [*model.named_parameters(), *biases]:
         # The default initialisation has zero biases, unit norms and nearly flat attention, which hide faults.
         noise = torch.randn(parameter.shape, generator=generator)
-        scale = parameter.shape[-1] ** -0.5 * 1.5 if parameter.dim() > 1 else 0.2
-        parameter.data = noise * scale + (("norm" in key or "ln_f" in key) and "bias" not in key and family != "gemma3")
+        fan_in = parameter[0].numel() if "patch_embed" in key or "encoder.conv" in key else parameter.shape[-1]
+        scale = fan_in**-0.5 * 1.5 if parameter.dim() > 1 else 0.2
+        parameter.data = noise * scale + (("norm" in key or "ln_" in key) and "bias" not in key and family != "gemma3")
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder, max_shard_size="200KB")
-    if tokenizer:
-        _save_byte_tokenizer(folder)
-    return Checkpoint(folder, model)
 
 
-def _save_byte_tokenizer(folder):
+def save_byte_tokenizer(folder, more_tokens=(), template=_CHAT_TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(["<s>", "</s>", "<pad>"])
+    backend.add_special_tokens(["<s>", "</s>", "<pad>", *more_tokens])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<pad>")
-    tokenizer.chat_template = _CHAT_TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
 
 

@@ -9,7 +9,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from graphs import Bucket
-from hpu_runtime.attention import layer, triton_tiles
+from hpu_runtime.attention import layer, triton_encoder, triton_tiles
+from hpu_runtime.attention.encoder import Segments
 from hpu_runtime.layers import triton_layers
 from hpu_runtime.layers.activation import ACTIVATIONS
 from hpu_runtime.layers.cuda_fp8_matmul import scaled_matmul
@@ -73,6 +74,8 @@ if __name__ == "__main__":
     for rows, groups in ((1, 1), (300, 32)):
         narrow, scale = torch.zeros(512, 4096, dtype=torch.float8_e4m3fn), torch.zeros(512, groups)
         scaled_matmul(narrow[:rows], scale, narrow, scale, x[0], x.dtype)
+    for size, segments in ((80, Segments(scores[0].int(), scores[0].int(), 64)), (64, None)):
+        triton_encoder.attend(*[heads[..., :size].contiguous()] * 3, segments)
     forms = {"window": None}, {"window": 300}, {"chunk": 256, "fp8": True}, {"alibi": True}
     for form in (*forms, {"latent_dim": 512, "heads": (16, 1, 576)}):
         shape = {"heads": (32, 8, 128), "block_size": 128, "dtype": torch.bfloat16} | form

@@ -7,7 +7,19 @@ from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.quantization_config import read_quantization
-from hpu_runtime.models.families import bloom, deepseek, gemma3, granite, llama, llama4, mamba, nemotron_h, qwen
+from hpu_runtime.models.families import (
+    bloom,
+    deepseek,
+    gemma3,
+    granite,
+    llama,
+    llama4,
+    mamba,
+    nemotron_h,
+    qwen,
+    qwen_vl,
+    whisper,
+)
 
 # By architecture: the model type, which alone names a config that was saved without its model, and the reader.
 _FAMILIES: Mapping[str, tuple[str, Callable[[JsonFile], ModelConfig]]] = {
@@ -32,6 +44,10 @@ _FAMILIES: Mapping[str, tuple[str, Callable[[JsonFile], ModelConfig]]] = {
     "Qwen2ForCausalLM": ("qwen2", qwen.qwen2),
     "Qwen3ForCausalLM": ("qwen3", qwen.qwen3),
     "Qwen3MoeForCausalLM": ("qwen3_moe", qwen.qwen3_moe),
+    "Qwen2VLForConditionalGeneration": ("qwen2_vl", qwen_vl.qwen2_vl),
+    "Qwen2_5_VLForConditionalGeneration": ("qwen2_5_vl", qwen_vl.qwen2_5_vl),
+    "Qwen3VLForConditionalGeneration": ("qwen3_vl", qwen_vl.qwen3_vl),
+    "WhisperForConditionalGeneration": ("whisper", whisper.whisper),
 }
 
 

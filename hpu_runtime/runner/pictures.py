@@ -1,0 +1,108 @@
+"""Encodes pictures as passes reach them, and tells the decoder their embeddings and positions."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphs import Bucket
+from graphs.bucket import Ints
+from graphs.shapes import ladder
+from hpu_runtime.core.media import Media, Picture
+from hpu_runtime.core.step import Batch, Step
+from hpu_runtime.media import MRopeState
+from hpu_runtime.media.patches import pack_patches
+from hpu_runtime.media.picture_limits import PictureLimits
+from hpu_runtime.models.vision_tower import VisionTower
+from hpu_runtime.runner.blueprint import Blueprint
+from hpu_runtime.runner.embedding_pool import EmbeddingPool
+from hpu_runtime.runner.encoding import Encoding, Run
+
+_FEWEST_TOKENS = 64
+_SIZES_A_DOUBLING = 2
+
+
+class Pictures(Encoding):
+    pool: Tensor
+
+    def __init__(self, tower: VisionTower, limits: PictureLimits, blueprint: Blueprint, run_length: int) -> None:
+        platform, self._config = blueprint.kernels.platform, tower.config
+        super().__init__(tower, platform, run_length)
+        most, window = min(limits.most_tokens, blueprint.limits.max_model_len), (tower.config.window or 1) ** 2
+        sizes = ladder(min(_FEWEST_TOKENS, most), most, _SIZES_A_DOUBLING) if any(limits.counts.values()) else []
+        self.sizes = sorted({-(-size // window) * window for size in sizes})
+        # Twice a pass and the pictures that its ends cut, so that a cut picture outlasts the next pass.
+        rows = 2 * (max(bucket.tokens for bucket in blueprint.plan.buckets) + 2 * most) if sizes else 0
+        width = blueprint.model.config.hidden_size * (1 + len(tower.taps))
+        self.pool, self._kept = platform.zeros((rows + 1, width), blueprint.kernels.dtype), EmbeddingPool(rows)
+        self._mean, self._deviation = (
+            torch.tensor(each).view(3, 1).to(platform.device) for each in (limits.mean, limits.deviation)
+        )
+        self._mrope = MRopeState(blueprint.limits.max_num_seqs + 1)
+        self._pictures: dict[int, Sequence[Picture]] = {}  # by row
+        self._ends = np.zeros(blueprint.limits.max_num_seqs + 1, np.int64)
+
+    def filler(self, size: int) -> tuple[np.ndarray, Mapping[str, Ints]]:
+        return pack_patches(self._config, [], size)
+
+    def scaled(self, data: Tensor) -> Tensor:
+        channels = data.view(-1, 3, self._config.frames * self._config.patch_size**2).float()
+        return (channels / 255 - self._mean) / self._deviation
+
+    def store(self, encoded: Tensor, targets: Tensor) -> None:
+        self.pool.index_copy_(0, targets, encoded)
+
+    def update(self, step: Step, run: Run) -> None:
+        for row in step.finished:
+            self._pictures.pop(row, None)
+        for request in step.added:
+            media = request.media or Media()
+            self._mrope.init_prefill_mrope_positions(request.row, media.grids)
+            self._pictures[request.row] = media.pictures
+            self._ends[request.row] = max((each.offset + each.tokens for each in media.pictures), default=0)
+
+    def forget(self) -> None:
+        self._kept = EmbeddingPool(len(self.pool) - 1)
+
+    def prepare(self, batch: Batch, run: Run) -> None:
+        needed: dict[bytes, np.ndarray] = {}
+        pictures = {}
+        for _, picture, part in self._met(batch):
+            pictures[picture.key] = picture
+            needed[picture.key] = needed.get(picture.key, np.zeros(picture.tokens, bool))
+            needed[picture.key][part] = True
+        packs: list[list[Picture]] = []
+        for picture in sorted(map(pictures.__getitem__, self._kept.admit(needed)), key=lambda each: -each.tokens):
+            pack = next((each for each in packs if _tokens(each) + picture.tokens <= self.sizes[-1]), None)
+            if pack is None:
+                packs.append(pack := [])
+            pack.append(picture)
+        for pack in packs:
+            size = self.sizes[bisect_left(self.sizes, _tokens(pack))]
+            self._encode(
+                size, *pack_patches(self._config, [(each, self._kept.rows[each.key]) for each in pack], size), run
+            )
+            self.encoded += len(pack)
+
+    def arrays(self, batch: Batch, bucket: Bucket, places: Ints) -> dict[str, Ints]:
+        rows = np.zeros(bucket.tokens, np.int32)
+        for index, picture, part in self._met(batch):
+            shift = places[index] + picture.offset - batch.starts[index]
+            rows[part.start + shift : part.stop + shift] = self._kept.rows[picture.key][part]
+        positions = self._mrope.prepare_mrope_positions(batch.rows, batch.starts, batch.counts, bucket.tokens, places)
+        return {"pool_rows": rows, "axes": positions.ravel()}
+
+    def _met(self, batch: Batch) -> Iterator[tuple[int, Picture, slice]]:
+        """Each piece's index in the pass, with each picture that it meets and the tokens of it that it has."""
+        for index in np.flatnonzero(batch.starts < self._ends[batch.rows]).tolist():
+            start, count = int(batch.starts[index]), int(batch.counts[index])
+            for picture in self._pictures[int(batch.rows[index])]:
+                first, end = max(start - picture.offset, 0), min(start + count - picture.offset, picture.tokens)
+                if first < end:
+                    yield index, picture, slice(first, end)
+
+
+def _tokens(pictures: Sequence[Picture]) -> int:
+    return sum(each.tokens for each in pictures)
