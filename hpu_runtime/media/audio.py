@@ -55,7 +55,7 @@ class ClipReader:
             raise InputError(
                 f"the audio lasts {frames / rate:.2f} s, and the model hears {self._seconds} s; cut it into clips"
             )
-        if not frames or channels > _MOST_CHANNELS:
+        if not frames or not 0 < channels <= _MOST_CHANNELS:
             raise InputError(f"the audio is empty, or has over {_MOST_CHANNELS} channels; give a mono or stereo clip")
 
 
@@ -69,4 +69,4 @@ def _channels_last(given: Any) -> np.ndarray:
         raise InputError("the audio is no array of samples; give (samples, rate) with floats or 16-bit PCM, or a file")
     scale = 1 if samples.dtype.kind == "f" else -np.iinfo(samples.dtype).min
     samples = np.atleast_2d(samples.astype(np.float32) / np.float32(scale))
-    return samples.T if samples.shape[0] < samples.shape[1] else samples
+    return samples if samples.shape[0] > samples.shape[1] > 0 else samples.T

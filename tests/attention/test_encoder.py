@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ def test_each_token_sees_its_own_segment(platform, kernels, monkeypatch, longest
     edges = np.array([0, 160]) if longest == 0 else edges
     heads = torch.from_numpy(random.standard_normal((160, 6, size)))
     query, key, value = heads.transpose(0, 1).chunk(3)
-    parts = (slice(*each) for each in zip(edges, edges[1:], strict=False))
+    parts = (slice(*each) for each in pairwise(edges))
     expected = torch.cat([(query[:, s] @ key[:, s].mT / size**0.5).softmax(-1) @ value[:, s] for s in parts], 1)
 
     bounds = (torch.tensor(each.repeat(np.diff(edges))).int().to(platform.device) for each in (edges[:-1], edges[1:]))

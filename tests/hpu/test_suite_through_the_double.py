@@ -7,12 +7,22 @@ from tests.support.double import run_tests_on_double
 pytestmark = pytest.mark.double
 
 PARITY = "tests/models/test_parity.py"
-ONE_FAMILY = "(llama and (edges or preemption or bfloat16) or mixtral and edges)"
+LLAMA = "llama and not llama4"
+ONE_FAMILY = f"({LLAMA} and (edges or preemption or bfloat16) or mixtral and edges)"
+# Between them they have every kind of layer.
+OTHER_FORMS = "(gemma3 or llama4 or bloom or deepseek_v3 or mamba2 or granite_hybrid or nemotron_h)"
 # Tracing is slow, so only the fused kernels go through the compiler; the double's lazy mode takes all the rest.
 RUNS = [
     ("compile", "gaudi3", PARITY, f"{ONE_FAMILY} and not static"),
-    ("compile", "gaudi2", PARITY, "(llama or mixtral and not static) and edges"),
-    ("compile", "gaudi3", PARITY, "(edges and not llama and not mixtral or mixed) and not static"),
+    ("compile", "gaudi2", PARITY, f"({LLAMA} or mixtral and not static) and edges"),
+    ("compile", "gaudi3", PARITY, f"(edges and {OTHER_FORMS} or mixed) and not static"),
+    ("compile", "gaudi3", "tests/models", "one_batch and not static and not qwen2_vl"),
+    ("compile", "gaudi2", "tests/quantization", "hpu and (modelopt or mixtral or spelling0)"),
+    ("compile", "gaudi3", "tests/mamba", "not static and (filler or self_check or snapshots)"),
+    ("lazy", "gaudi3", "tests/models", "(test_vision or test_whisper or test_state_cache) and not real_model"),
+    ("lazy", "gaudi2", "tests/quantization", "fp8"),
+    ("lazy", "gaudi3", "tests/mamba", "mixer"),
+    ("lazy", "gaudi2", "tests/attention", "test_forms or test_encoder"),
     ("compile", "gaudi3", "tests/engine/test_sampling_options.py", "penalties and 6"),
     ("lazy", "gaudi2", PARITY, ONE_FAMILY),
     ("lazy", "gaudi3", PARITY, "edges or preemption or mixed or bfloat16"),

@@ -112,4 +112,4 @@ def test_the_pool_holds_whatever_a_pass_reads(seed):
         assert all(
             written[pool.rows[key][token]] == (key, token) for key in needed for token in np.flatnonzero(needed[key])
         )
-        assert not pool.admit(needed) or sum(needed) > 20
+        assert sum(needed) > 20 or not pool.admit(needed)

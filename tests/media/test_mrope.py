@@ -13,7 +13,10 @@ def positions(state, slot, start, count):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_layouts_equal_transformers_at_any_cut(tmp_path_factory, seed):
-    model, draw = vision_checkpoint(tmp_path_factory, "qwen2_5_vl").model.model, np.random.default_rng(seed).integers
+    model, draw = (
+        vision_checkpoint(tmp_path_factory.mktemp, "qwen2_5_vl").model.model,
+        np.random.default_rng(seed).integers,
+    )
     types, grids, shapes, seconds = [], [], {1: [], 2: []}, []
     for kind in draw(1, 3, draw(0, 5)).tolist():
         types += [0] * draw(1, 6)

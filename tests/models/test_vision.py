@@ -11,6 +11,7 @@ from graphs import Bucket, Plan
 from hpu_runtime import InputError, SamplingParams
 from tests.support.checkpoints import assert_matches_transformers, random_prompts
 from tests.support.cli import run_cli
+from tests.support.double import SMALL_FLAGS
 from tests.support.encoders import END, IMAGE, SIDE, START, VIDEO, VISION_FAMILIES, picture, vision_checkpoint
 
 # A placeholder that the random model generated would be one to transformers as well.
@@ -20,7 +21,7 @@ QUICK = {"max_graphs": 2, "skip_warmup": True}
 
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
-    return partial(vision_checkpoint, tmp_path_factory)
+    return partial(vision_checkpoint, tmp_path_factory.mktemp)
 
 
 def prompt(*parts):
@@ -77,9 +78,10 @@ def test_any_cut_through_an_image_encodes_it_once(start, seeing, tokens):
 
 def test_a_videos_rate_sets_its_times(start, seeing):
     frames = np.stack([picture(2 * SIDE, 2 * SIDE, seed) for seed in range(4)])
-    ask = lambda llm, video: llm.generate(
-        {"prompt_token_ids": [START, VIDEO, END], "multi_modal_data": {"video": video}}, GREEDY
-    )[0]  # noqa: E731
+
+    def ask(llm, video):
+        return llm.generate({"prompt_token_ids": [START, VIDEO, END], "multi_modal_data": {"video": video}}, GREEDY)[0]
+
     llm = start(seeing("qwen3_vl"), **QUICK)
     text = llm.get_tokenizer().decode(
         ask(llm, (frames, {"fps": 10, "frames_indices": [0, 10, 20, 40]})).prompt_token_ids
@@ -108,19 +110,7 @@ def test_chat_and_the_command_take_images(start, seeing, device, tmp_path, capsy
     content = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": "What?"}]
     [result] = start(checkpoint, **QUICK).chat([{"role": "user", "content": content}], GREEDY)
     assert_matches_transformers(replace(checkpoint, images=[image]), [result])
-    flags = (
-        "--device",
-        device,
-        "--dtype",
-        "float32",
-        "--max-model-len",
-        64,
-        "--max-graphs",
-        2,
-        "--max-tokens",
-        1,
-        "--json",
-    )
+    flags = "--device", device, "--dtype", "float32", "--max-tokens", 1, "--json", *SMALL_FLAGS
     outcome = run_cli(
         capsys, "generate", checkpoint.folder, "--prompt", "What?", "--image", tmp_path / "image.png", *flags
     )

@@ -93,8 +93,8 @@ class Hearing(Checkpoint):
 
 
 @cache
-def vision_checkpoint(tmp_path_factory, family):
-    (name, text, tower), folder = copy.deepcopy(VISION_FAMILIES[family]), tmp_path_factory.mktemp(family)
+def vision_checkpoint(mktemp, family):
+    (name, text, tower), folder = copy.deepcopy(VISION_FAMILIES[family]), mktemp(family)
     tokens = {
         "vision_start_token_id": START,
         "vision_end_token_id": END,
@@ -113,7 +113,7 @@ def vision_checkpoint(tmp_path_factory, family):
 
 
 @cache
-def whisper_checkpoint(tmp_path_factory):
+def whisper_checkpoint(mktemp):
     sizes = {"layers": 2, "attention_heads": 3, "ffn_dim": 40}
     config = transformers.WhisperConfig(
         **{f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()},
@@ -129,5 +129,5 @@ def whisper_checkpoint(tmp_path_factory):
         begin_suppress_tokens=None,
     )
     model = transformers.AutoModelForSpeechSeq2Seq.from_config(config, attn_implementation="eager").eval()
-    randomize_and_save(model, folder := tmp_path_factory.mktemp("whisper"), "whisper")
+    randomize_and_save(model, folder := mktemp("whisper"), "whisper")
     return Hearing(folder, model)
