@@ -82,8 +82,9 @@ class AttentionBuilder(MetadataBuilder, Generic[Metadata]):
         """For each head, what a score loses for each position between its query and its key."""
         if not self.spec.alibi:
             return None
-        whole = 1 << self.spec.num_heads.bit_length() - 1
-        heads = torch.arange(self.spec.num_heads, dtype=torch.float32, device=device)
+        first, count = self.spec.alibi_heads or (0, self.spec.num_heads)
+        whole = 1 << count.bit_length() - 1
+        heads = torch.arange(first, first + self.spec.num_heads, dtype=torch.float32, device=device)
         # The heads past a power of two take slopes that lie between the others'.
         return (torch.where(heads < whole, heads + 1, heads - whole + 0.5) * (-8 * math.log(2) / whole)).exp()
 

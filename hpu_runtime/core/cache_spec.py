@@ -25,6 +25,8 @@ class AttentionSpec:
     encoder_tokens: int | None = None  # cross attention: every token sees so many outputs of an encoder
     latent_dim: int | None = None  # there is no value cache: a value is so many first columns of its key
     alibi: bool = False
+    # ALiBi's slopes depend on a head's place in the model: the first of this rank's, and the count on all ranks.
+    alibi_heads: tuple[int, int] | None = None
     fp8: bool = False
 
     def __str__(self) -> str:

@@ -63,8 +63,8 @@ class Settings:
     limit_mm_per_prompt: Mapping[str, int] | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
     seed: int = 0
-    # vLLM's, so that its scripts run unchanged.
     tensor_parallel_size: int = 1
+    # vLLM's, so that its scripts run unchanged.
     trust_remote_code: bool = False  # no checkpoint's code is run, whatever this says
 
     @classmethod
@@ -79,7 +79,7 @@ class Settings:
         require_choice("load_format", self.load_format, ["auto", "safetensors", "dummy"])
         require_int("block_size", self.block_size, BLOCK_SIZES[0], BLOCK_SIZES[-1])
         require_int("layers_per_region", self.layers_per_region)
-        require_int("tensor_parallel_size", self.tensor_parallel_size, 1, 1)
+        require_int("tensor_parallel_size", self.tensor_parallel_size, 1, 1024)
         if self.kv_cache_dtype == "fp8_inc":
             raise InputError(f"kv_cache_dtype='fp8_inc' is for Intel Neural Compressor; {INSTEAD_OF_INC}")
         require_choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "fp8", "fp8_e4m3"])

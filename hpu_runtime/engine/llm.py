@@ -45,7 +45,11 @@ class LLM:
             self._rules = TranscriptRules.read(
                 checkpoint.generation_config, checkpoint.config, startup.config.vocab_size
             )
-        recorder = TrafficRecorder(options.record_traffic) if options.record_traffic else None
+        recorder = (
+            TrafficRecorder(options.record_traffic)
+            if options.record_traffic and startup.platform.ranks.rank == 0
+            else None
+        )
         runner, capacity = startup.load()
         startup.warm_up(runner, capacity)
         self._engine = Engine(runner, capacity, options, recorder)

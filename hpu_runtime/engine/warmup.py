@@ -85,9 +85,10 @@ def warmup(
                 for each in _mixed_probes(blueprint.plan)
             ]
         timed = [Timing(each.bucket, each.run_seconds, each.build_seconds) for each in graphs + probes if each.bucket]
-        Timings(startup.config.fingerprint, report.facts["chip"], blueprint.limits.block_size, 1, timed).write(
-            Path(timings)
-        )
+        if (ranks := startup.platform.ranks).rank == 0:
+            Timings(
+                startup.config.fingerprint, report.facts["chip"], blueprint.limits.block_size, ranks.size, timed
+            ).write(Path(timings))
     return report
 
 

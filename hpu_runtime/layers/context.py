@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from graphs import Bucket
 from graphs.bucket import Ints
 from hpu_runtime.core.cache_spec import CacheFormat, CacheSpec
+from hpu_runtime.core.piece import Piece
 from hpu_runtime.core.quantization_config import QuantizationConfig
 from hpu_runtime.core.step import Batch
 from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.platforms.ranks import Ranks
 from hpu_runtime.quantization.source import Fp8Source, has_scale
 
 # A table, the rows to replace, and their values.
@@ -30,6 +32,7 @@ class BuildContext:
     cache: CacheFormat
     quantization: QuantizationConfig | None = None
     stored_quantized: bool = False  # the weights come as fp8, and are not quantised while loading
+    ranks: Ranks = field(default_factory=Ranks)  # those that share the layer
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,12 +58,16 @@ class Loadable(nn.Module):
     def note_checkpoint(self, names: Collection[str]) -> None:
         """See the checkpoint's tensor names, if they are spelt in several ways."""
 
-    def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
-        """Each checkpoint tensor that this layer takes, and the part of a parameter that receives it.
+    def checkpoint_slices(self) -> Iterator[tuple[str | Piece, Tensor]]:
+        """Each checkpoint tensor, or piece of one, that this layer takes, and the part of a parameter that receives it.
 
         The loader fills each before it asks for the next. It also asks while the parameters have no memory.
         """
         return iter(())
+
+    def left_to_others(self, name: str) -> bool:
+        """Whether this tensor of the checkpoint is the layer's on another rank."""
+        return False
 
     def finish_loading(self) -> None:
         """Compute or rearrange whatever the checkpoint does not hold as it is used."""

@@ -1,6 +1,6 @@
 """Linear layers and the embedding."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.piece import ALL, Piece, length
 from hpu_runtime.layers.context import BuildContext, Loadable
 from hpu_runtime.layers.fp8_matmul import LINEAR_FP8, is_aligned
 from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, cpu_objection
+from hpu_runtime.platforms.ranks import Ranks
 from hpu_runtime.quantization import fp8
 from hpu_runtime.quantization.source import Fp8Source
 
@@ -52,16 +54,24 @@ class Linear(Loadable):
         parts: Mapping[str, int],
         bias: bool | Collection[str] = False,
         precise: bool = False,
+        rows: Mapping[str, Sequence[slice]] | None = None,
+        columns: slice | None = None,
     ) -> None:
-        """`bias` may name the parts that have one. A `precise` layer is fp8 only if the checkpoint stores it so."""
+        """`bias` may name the parts that have one. A `precise` layer is fp8 only if the checkpoint stores it so.
+
+        A rank keeps only these `rows` of each part. Or it keeps these `columns`, and gives its term of a sum.
+        """
         super().__init__()
-        self._context, self._inputs, self._parts = context, inputs, parts
+        self._context, self._parts, self._all_inputs = context, parts, inputs
+        self._rows = [(name, each) for name in parts for each in (rows[name] if rows else [slice(0, parts[name])])]
+        self._columns, self._inputs = columns or ALL, length(columns) if columns else inputs
+        self._outputs = sum(length(each) for _, each in self._rows)
         self._biased = parts.keys() if bias is True else bias or ()
         self._declare(None if precise else context.fp8_source(()))
-        self.bias = context.weight(sum(parts.values())) if bias else None
+        self.bias = context.weight(self._outputs) if bias else None
 
     def _declare(self, source: Fp8Source | None) -> None:
-        context, inputs, outputs = self._context, self._inputs, sum(self._parts.values())
+        context, inputs, outputs = self._context, self._inputs, self._outputs
         self._source = source
         self.weight = context.weight(outputs, inputs, dtype=fp8.FP8 if source else None)
         self.scale = self.input_scale = None
@@ -73,6 +83,8 @@ class Linear(Loadable):
             raise InputError(
                 f"{next(iter(self._parts))} has {inputs} inputs, and block scales need a multiple of {fp8.BLOCK}; "
                 "use a checkpoint with channel scales"
+                + ", or a lower tensor_parallel_size"
+                * (inputs < self._all_inputs)
             )
         self._prepare = context.kernels.choose(LINEAR_FP8, (source.scheme, is_aligned(inputs, outputs)))
         self.scale = context.weight(outputs, groups, dtype=torch.float32)
@@ -82,21 +94,28 @@ class Linear(Loadable):
         if self._context.stored_quantized:
             self._declare(self._context.fp8_source((f"{part}.weight" for part in self._parts), names))
 
-    def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
+    def checkpoint_slices(self) -> Iterator[tuple[str | Piece, Tensor]]:
         if self.input_scale is not None:
             self.input_scale.zero_()
-        for (name, width), end in zip(self._parts.items(), accumulate(self._parts.values()), strict=True):
-            rows = slice(end - width, end)
+        ends = accumulate(length(rows) for _, rows in self._rows)
+        places = [
+            (name, rows, slice(end - length(rows), end)) for (name, rows), end in zip(self._rows, ends, strict=True)
+        ]
+        for name, rows, place in places:
+            piece = Piece(f"{name}.weight", (self._parts[name], self._all_inputs), (rows, self._columns))
             if self._source is None or self.scale is None:
-                yield f"{name}.weight", self.weight[rows]
+                yield piece, self.weight[place]
                 continue
-            yield from self._source.weight(f"{name}.weight", self.weight[rows], self.scale[rows])
+            yield from self._source.weight(piece, self.weight[place], self.scale[place])
             if self.input_scale is not None:
                 yield from self._source.input_scale(name, self.input_scale)
         if self.bias is not None:
-            for name, part in zip(self._parts, self.bias.zero_().split(list(self._parts.values())), strict=True):
+            self.bias.zero_()
+            for name, rows, place in places:
                 if name in self._biased:
-                    yield f"{name}.bias", part
+                    yield Piece(f"{name}.bias", (self._parts[name],), (rows,)), self.bias[place]
+            if self._columns.start:  # the sum needs it once
+                self.bias.zero_()
 
     def dense_weight(self) -> Tensor:
         """The [outputs, inputs] weight in the model's dtype. Call it in `finish_loading`, before the matmul is made."""
@@ -116,20 +135,43 @@ class Linear(Loadable):
 
 
 class Embedding(Loadable):
-    """With `tied`, it is the model's head as well: `project` gives logits."""
+    """With `tied`, it is the model's head as well: `project` gives this rank's logits."""
 
     def __init__(self, context: BuildContext, name: str, vocab_size: int, hidden_size: int, tied: bool) -> None:
         super().__init__()
-        self._name = name
+        self._ranks, rows = context.ranks, vocabulary_share(context.ranks, vocab_size)
+        self._piece = Piece(f"{name}.weight", (vocab_size, hidden_size), (rows,))
+        self._first = rows.start
+        # Where two ranks' shares overlap, the earlier one serves the token.
+        self._overlap = context.ranks.rank * length(rows) - rows.start
         self._prepare = context.kernels.choose(LINEAR) if tied else None
-        self.weight = context.weight(vocab_size, hidden_size)
+        self.weight = context.weight(length(rows), hidden_size)
 
-    def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
-        yield f"{self._name}.weight", self.weight
+    def checkpoint_slices(self) -> Iterator[tuple[Piece, Tensor]]:
+        yield self._piece, self.weight
 
     def finish_loading(self) -> None:
         if self._prepare is not None:
             self.project = self._prepare(self.weight, None)
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return self.weight.index_select(0, token_ids)
+        if self._ranks.size == 1:
+            return self.weight.index_select(0, token_ids)
+        rows = token_ids - self._first
+        own = rows.clamp(self._overlap, self.weight.shape[0] - 1)
+        return self._ranks.sum(torch.where(rows[:, None] == own[:, None], self.weight.index_select(0, own), 0))
+
+
+def vocabulary_share(ranks: Ranks, vocab_size: int) -> slice:
+    """All shares are equally long, as gathering needs. So the last may overlap the one before it."""
+    size = -(-vocab_size // ranks.size)
+    if (ranks.size - 1) * size >= vocab_size:
+        raise InputError(f"tensor_parallel_size is {ranks.size}, too many for {vocab_size} tokens; lower it")
+    first = min(ranks.rank * size, vocab_size - size)
+    return slice(first, first + size)
+
+
+def gathered_logits(ranks: Ranks, own: Tensor, vocab_size: int) -> Tensor:
+    joined, size = ranks.side_by_side(own), own.shape[1]
+    overlap = joined.shape[1] - vocab_size
+    return torch.cat((joined[:, :-size], joined[:, overlap - size :]), 1) if overlap else joined

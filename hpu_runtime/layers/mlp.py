@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from hpu_runtime.core.feed_forward_config import MlpConfig
+from hpu_runtime.core.piece import scaled
 from hpu_runtime.layers.activation import ACTIVATE
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Linear
@@ -11,11 +12,14 @@ from hpu_runtime.layers.linear import Linear
 class MLP(nn.Module):
     def __init__(self, context: BuildContext, config: MlpConfig, hidden_size: int, name: str) -> None:
         super().__init__()
-        self._activation, self._gated = config.activation, config.gated
-        width = config.inner_size * (1 + config.gated) // len(config.inputs)
-        self.up = Linear(context, hidden_size, {f"{name}.{part}": width for part in config.inputs}, config.bias)
+        self._activation, self._gated, inner = config.activation, config.gated, config.inner_size
+        own, halves = context.ranks.share(inner, "columns of an MLP"), (1 + config.gated) // len(config.inputs)
+        parts = {f"{name}.{part}": inner * halves for part in config.inputs}
+        rows = dict.fromkeys(parts, tuple(scaled(own, 1, half * inner) for half in range(halves)))
+        self.up = Linear(context, hidden_size, parts, config.bias, rows=rows)
         self._activate = context.kernels.choose(ACTIVATE)
-        self.down = Linear(context, config.inner_size, {f"{name}.{config.output}": hidden_size}, config.bias)
+        self.down = Linear(context, inner, {f"{name}.{config.output}": hidden_size}, config.bias, columns=own)
 
     def forward(self, x: Tensor) -> Tensor:
+        """This rank's term of the result."""
         return self.down(self._activate(self.up(x), self._activation, self._gated))

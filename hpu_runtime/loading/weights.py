@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import CheckpointNames
+from hpu_runtime.core.piece import Piece
 from hpu_runtime.core.progress import tracked
 from hpu_runtime.layers.context import Loadable
 from hpu_runtime.platforms import Platform
@@ -40,10 +41,10 @@ class Stored:
     dtype: str
 
     @contextmanager
-    def open(self) -> Iterator[Tensor]:
+    def open(self, region: tuple[slice, ...] = ()) -> Iterator[Tensor]:
         # Closing the shard unmaps its pages, so the host never holds more than one tensor.
         with safe_open(self.shard, framework="pt") as file:
-            yield file.get_tensor(self.name)
+            yield file.get_slice(self.name)[region] if region else file.get_tensor(self.name)
 
 
 def locate_weights(model: nn.Module, shards: Sequence[Path], names: CheckpointNames) -> dict[str, Stored]:
@@ -53,7 +54,7 @@ def locate_weights(model: nn.Module, shards: Sequence[Path], names: CheckpointNa
     tied_copies = {f"{names.head}.weight": f"{names.embedding}.weight"}
     for layer in _layers(model):
         layer.note_checkpoint(found)
-    wanted = {name: target for layer in _layers(model) for name, target in layer.checkpoint_slices()}
+    wanted = {piece.name: (piece, target.dtype) for layer in _layers(model) for piece, target in _pieces(layer)}
     for name in (found.keys() - wanted.keys()) & tied_copies.keys():
         copy = found.pop(name)
         with copy.open() as first, found.setdefault(tied_copies[name], copy).open() as second:
@@ -64,21 +65,24 @@ def locate_weights(model: nn.Module, shards: Sequence[Path], names: CheckpointNa
                 )
     if missing := wanted.keys() - found.keys():
         raise InputError(f"the checkpoint lacks {_some(missing)}; download it again, or check its config.json")
-    for name, target in wanted.items():
-        _check(found[name], target)
+    for name, (piece, dtype) in wanted.items():
+        _check(found[name], list(piece.shape), dtype)
     unused = re.compile("|".join((_COMPUTED_HERE, _SPARE_SCALES, *names.unused)))
-    if unexplained := [name for name in found.keys() - wanted.keys() if not unused.search(name)]:
+    unexplained = [name for name in found.keys() - wanted.keys() if not unused.search(name)]
+    for layer in _layers(model) if unexplained else ():
+        unexplained = [name for name in unexplained if not layer.left_to_others(name)]
+    if unexplained:
         raise InputError(f"the checkpoint holds {_some(unexplained)}, which the model has no use for; {_RIGHT_CONFIG}")
     return found
 
 
-def _check(stored: Stored, target: Tensor) -> None:
-    subject, shape = f"{stored.name} in {stored.shard.name}", list(target.shape)
+def _check(stored: Stored, shape: list[int], dtype: torch.dtype) -> None:
+    subject = f"{stored.name} in {stored.shard.name}"
     # Scales are published with and without their axes of length 1.
     fits = [n for n in stored.shape if n > 1] == [n for n in shape if n > 1] and re.search(_SCALE, stored.name)
     if stored.shape != shape and not fits:
         raise InputError(f"{subject} has shape {stored.shape}, but config.json implies {shape}; {_RIGHT_CONFIG}")
-    if target.dtype == FP8:
+    if dtype == FP8:
         if stored.dtype != _FP8_TYPE:
             raise InputError(f"{subject} has a scale, but is {stored.dtype}, not {_FP8_TYPE}; use another checkpoint")
     elif stored.dtype == _FP8_TYPE:
@@ -95,14 +99,19 @@ def load_weights(model: nn.Module, platform: Platform, located: Mapping[str, Sto
     generator = np.random.RandomState(0)  # frozen across releases and machines, unlike torch's
     for layer in tracked(_layers(model), "Loading", progress):
         layer.to_empty(device="cpu" if platform.traits.loads_whole_tensors else platform.device)
-        for name, target in layer.checkpoint_slices():
+        for piece, target in _pieces(layer):
             if located is None:
                 _randomize(target, generator)
                 continue
-            with located[name].open() as source:
-                target.copy_(source.view(target.shape))
+            with located[piece.name].open(piece.region) as source:
+                target.copy_(source.reshape(target.shape))
         layer.to(platform.device)
         layer.finish_loading()
+
+
+def _pieces(layer: Loadable) -> Iterator[tuple[Piece, Tensor]]:
+    for source, target in layer.checkpoint_slices():
+        yield Piece(source, tuple(target.shape), ()) if isinstance(source, str) else source, target
 
 
 def _respelt(name: str, names: CheckpointNames) -> str:

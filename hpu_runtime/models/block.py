@@ -42,7 +42,7 @@ class Block(nn.Module):
 class _Residual(nn.Module):
     def __init__(self, context: BuildContext, model: ModelConfig, sublayer: Sublayer, block: str) -> None:
         super().__init__()
-        self._residual_scale = model.residual_scale
+        self._residual_scale, self._ranks = model.residual_scale, context.ranks
         self.norm = make_norm(context, model.norm, f"{block}.{sublayer.norm}", model.hidden_size)
         self.body = _build(context, model, sublayer, block)
         self.post_norm: nn.Module = nn.Identity()
@@ -51,9 +51,10 @@ class _Residual(nn.Module):
 
     def forward(self, stream: Stream, context: PassContext) -> Stream:
         x, residual = self.norm.of_sum(*stream, self._residual_scale)
-        return self.post_norm(self._run(x, context)), residual
+        return self.post_norm(self._ranks.sum(self._run(x, context))), residual
 
     def _run(self, x: Tensor, context: PassContext) -> Tensor:
+        """Every body gives this rank's term of a sum."""
         if isinstance(self.body, MLP):
             return self.body(x)
         if isinstance(self.body, MoE):

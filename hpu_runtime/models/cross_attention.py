@@ -5,8 +5,10 @@ from torch import Tensor, nn
 from hpu_runtime.attention import Attention
 from hpu_runtime.core.mixer_config import AttentionConfig
 from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.core.piece import scaled
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Linear
+from hpu_runtime.models.heads import OwnHeads
 from hpu_runtime.models.pass_context import PassContext
 
 
@@ -15,12 +17,22 @@ class CrossAttention(nn.Module):
         super().__init__()
         self._size = size = config.head_dim
         query, key, value, output = (f"{name}.{part}" for part in (*config.inputs, config.output))
-        self.query = Linear(context, model.hidden_size, {query: config.num_heads * size}, config.qkv_bias)
+        queries, keys, spec = OwnHeads.of(config.cache_spec(context.cache), context.ranks)
+        rows = {query: [scaled(queries, size)], key: [scaled(keys, size)], value: [scaled(keys, size)]}
+        self.query = Linear(context, model.hidden_size, {query: config.num_heads * size}, config.qkv_bias, rows=rows)
         parts = dict.fromkeys((key, value), config.num_kv_heads * size)
-        self.key_value = Linear(context, model.hidden_size, parts, config.qkv_bias and (config.key_has_bias or [value]))
-        self.attend = Attention(context, config.cache_spec(context.cache), config.scale, name)
+        self.key_value = Linear(
+            context, model.hidden_size, parts, config.qkv_bias and (config.key_has_bias or [value]), rows=rows
+        )
+        self.attend = Attention(context, spec, config.scale, name)
         self.group = self.attend.group
-        self.output = Linear(context, config.num_heads * size, {output: model.hidden_size}, config.output_bias)
+        self.output = Linear(
+            context,
+            config.num_heads * size,
+            {output: model.hidden_size},
+            config.output_bias,
+            columns=scaled(queries, size),
+        )
 
     def store(self, encoded: Tensor, slots: Tensor) -> None:
         """Once for each request: keep the keys and values of the encoder's [tokens, hidden] output."""

@@ -11,19 +11,20 @@ from hpu_runtime.core.encoder_config import VisionConfig
 from hpu_runtime.core.mixer_config import AttentionConfig, LatentAttentionConfig
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.layers.context import BuildContext
-from hpu_runtime.layers.linear import Embedding, Linear
+from hpu_runtime.layers.linear import Embedding, Linear, gathered_logits, vocabulary_share
 from hpu_runtime.layers.norm import make_norm
 from hpu_runtime.layers.rotary import RotaryTable
 from hpu_runtime.models.audio_encoder import AudioEncoder
 from hpu_runtime.models.block import Block
 from hpu_runtime.models.pass_context import PassContext, Stream
 from hpu_runtime.models.vision_tower import VisionTower
+from hpu_runtime.platforms.ranks import Ranks
 
 
 class Decoder(nn.Module):
     def __init__(self, context: BuildContext, config: ModelConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self._ranks = config, context.ranks
         names, size = config.names, config.hidden_size
         self.embedding = Embedding(context, names.embedding, config.vocab_size, size, config.tie_word_embeddings)
         self.embedding_norm: nn.Module = nn.Identity()
@@ -40,14 +41,22 @@ class Decoder(nn.Module):
         )
         self.norm = make_norm(context, config.norm, names.norm, size)
         self.head = (
-            None if config.tie_word_embeddings else Linear(context, size, {names.head: config.vocab_size}, precise=True)
+            None
+            if config.tie_word_embeddings
+            else Linear(
+                context,
+                size,
+                {names.head: config.vocab_size},
+                precise=True,
+                rows={names.head: [vocabulary_share(context.ranks, config.vocab_size)]},
+            )
         )
-        self.positions = None
+        whole, self.positions = replace(context, ranks=Ranks()), None
         if names.positions:
-            self.positions = Embedding(context, names.positions, config.max_positions, size, tied=False)
+            self.positions = Embedding(whole, names.positions, config.max_positions, size, tied=False)
         self.encoder: VisionTower | AudioEncoder | None = None
-        # An encoder is small, and is fp8 only if its checkpoint stores it so.
-        precise = context if context.stored_quantized else replace(context, quantization=None)
+        # An encoder is small: every rank runs all of it, and it is fp8 only if its checkpoint stores it so.
+        precise = whole if context.stored_quantized else replace(whole, quantization=None)
         if isinstance(config.encoder, VisionConfig):
             self.encoder = VisionTower(precise, config.encoder, size)
         elif config.encoder:
@@ -76,4 +85,5 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.embedding.project(hidden) if self.head is None else self.head(hidden)
+        logits = gathered_logits(self._ranks, logits, self.config.vocab_size)
         return logits if self.config.logits_divisor == 1 else logits / self.config.logits_divisor

@@ -6,10 +6,12 @@ from torch import Tensor, nn
 from hpu_runtime.attention import Attention, Expansion
 from hpu_runtime.core.mixer_config import LatentAttentionConfig
 from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.core.piece import scaled
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Linear
 from hpu_runtime.layers.norm import RMSNorm
 from hpu_runtime.layers.rotary import Rotation
+from hpu_runtime.models.heads import OwnHeads
 from hpu_runtime.models.pass_context import PassContext
 
 _NORM_EPS = 1e-6  # the authors' code does not pass the model's own to these norms
@@ -18,9 +20,15 @@ _NORM_EPS = 1e-6  # the authors' code does not pass the model's own to these nor
 class _Expander(Linear):
     """Loads as a linear layer, but is applied one head at a time, to queries or to results."""
 
-    def __init__(self, context: BuildContext, config: LatentAttentionConfig, name: str) -> None:
-        outputs = config.num_heads * (config.plain_dim + config.value_dim)
-        super().__init__(context, config.latent_dim, {name: outputs}, precise=True)
+    def __init__(self, context: BuildContext, config: LatentAttentionConfig, name: str, heads: slice) -> None:
+        width = config.plain_dim + config.value_dim
+        super().__init__(
+            context,
+            config.latent_dim,
+            {name: config.num_heads * width},
+            precise=True,
+            rows={name: [scaled(heads, width)]},
+        )
         self._head_sizes = [config.plain_dim, config.value_dim]
 
     def finish_loading(self) -> None:
@@ -33,24 +41,32 @@ class _Expander(Linear):
 class LatentAttention(nn.Module):
     def __init__(self, context: BuildContext, config: LatentAttentionConfig, model: ModelConfig, name: str) -> None:
         super().__init__()
-        self._plain_dim, self._latent_dim, self._heads = config.plain_dim, config.latent_dim, config.num_heads
+        heads, _, spec = OwnHeads.of(config.cache_spec(context.cache), context.ranks)
+        self._plain_dim, self._latent_dim, self._heads = config.plain_dim, config.latent_dim, spec.num_heads
         hidden, queries = model.hidden_size, config.num_heads * (config.plain_dim + config.rope.size)
+        last = f"{name}.q_b_proj" if config.query_rank else f"{name}.q_proj"
+        rows = {last: [scaled(heads, config.plain_dim + config.rope.size)]}
         self.query: nn.Module
         if rank := config.query_rank:
             self.query = nn.Sequential(
                 Linear(context, hidden, {f"{name}.q_a_proj": rank}, config.bias),
                 RMSNorm(context, f"{name}.q_a_layernorm", rank, _NORM_EPS),
-                Linear(context, rank, {f"{name}.q_b_proj": queries}),
+                Linear(context, rank, {last: queries}, rows=rows),
             )
         else:
-            self.query = Linear(context, hidden, {f"{name}.q_proj": queries})
-        spec = config.cache_spec(context.cache)
+            self.query = Linear(context, hidden, {last: queries}, rows=rows)
         self.compress = Linear(context, hidden, {f"{name}.kv_a_proj_with_mqa": spec.head_dim}, config.bias)
         self.latent_norm = RMSNorm(context, f"{name}.kv_a_layernorm", config.latent_dim, _NORM_EPS)
-        self.expander = _Expander(context, config, f"{name}.kv_b_proj")
+        self.expander = _Expander(context, config, f"{name}.kv_b_proj", heads)
         self._rope, self._rotate = repr(config.rope), Rotation(context, config.rope)
         self.attend = Attention(context, spec, config.scale, name)
-        self.output = Linear(context, config.num_heads * config.value_dim, {f"{name}.o_proj": hidden}, config.bias)
+        self.output = Linear(
+            context,
+            config.num_heads * config.value_dim,
+            {f"{name}.o_proj": hidden},
+            config.bias,
+            columns=scaled(heads, config.value_dim),
+        )
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
         query, latent = self.query(x).unflatten(1, (self._heads, -1)), self.compress(x)[:, None]

@@ -5,30 +5,38 @@ from torch import Tensor, nn
 from hpu_runtime.attention import Attention
 from hpu_runtime.core.mixer_config import AttentionConfig
 from hpu_runtime.core.model_config import ModelConfig
+from hpu_runtime.core.piece import scaled
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Linear
 from hpu_runtime.layers.norm import RMSNorm, make_norm
 from hpu_runtime.layers.rotary import Rotation
+from hpu_runtime.models.heads import OwnHeads
 from hpu_runtime.models.pass_context import PassContext
 
 
 class SelfAttention(nn.Module):
     def __init__(self, context: BuildContext, config: AttentionConfig, model: ModelConfig, name: str) -> None:
         super().__init__()
-        self._heads = [config.num_heads, config.num_kv_heads, config.num_kv_heads]
+        queries, keys, spec = OwnHeads.of(config.cache_spec(context.cache), context.ranks)
+        self._heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
         self._side_by_side = len(config.inputs) == 1
         self._temperature = config.temperature
         size = config.head_dim
-        widths = [sum(self._heads)] if self._side_by_side else self._heads
-        parts = {f"{name}.{part}": heads * size for part, heads in zip(config.inputs, widths, strict=True)}
+        names = [f"{name}.{part}" for part in config.inputs]
+        shares = [(config.num_heads, queries), (config.num_kv_heads, keys), (config.num_kv_heads, keys)]
+        width = size * 3 // len(names)
+        parts = {part: heads * width for part, (heads, _) in zip(names, shares, strict=False)}
+        rows = {part: [scaled(own, width)] for part, (_, own) in zip(names, shares, strict=False)}
         biased = config.qkv_bias and (config.key_has_bias or list(parts)[::2])
-        self.qkv = Linear(context, model.hidden_size, parts, biased)
+        self.qkv = Linear(context, model.hidden_size, parts, biased, rows=rows)
         self.query_norm, self.key_norm = (_head_norm(context, config, model, f"{name}.{part}_norm") for part in "qk")
         self._rope = repr(config.rope)
         self._rotate = config.rope and Rotation(context, config.rope)
-        self.attend = Attention(context, config.cache_spec(context.cache), config.scale, name)
+        self.attend = Attention(context, spec, config.scale, name)
         output = {f"{name}.{config.output}": model.hidden_size}
-        self.output = Linear(context, config.num_heads * size, output, config.output_bias)
+        self.output = Linear(
+            context, config.num_heads * size, output, config.output_bias, columns=scaled(queries, size)
+        )
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
         heads = self.qkv(x).unflatten(1, (sum(self._heads), -1))

@@ -1,5 +1,6 @@
 """The MoE layer: a router, routed experts and perhaps a shared one."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.feed_forward_config import MoeConfig
+from hpu_runtime.core.piece import Piece, length
 from hpu_runtime.layers.context import BuildContext, Loadable
 from hpu_runtime.layers.mlp import MLP
 from hpu_runtime.moe.choice import choose_experts
@@ -31,8 +34,9 @@ _ONE_BY_ONE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 class _Routed(Loadable):
     """The router and the routed experts."""
 
-    def __init__(self, context: BuildContext, config: MoeConfig, spec: ExpertsSpec, layer: str) -> None:
+    def __init__(self, context: BuildContext, config: MoeConfig, spec: ExpertsSpec, own: slice, layer: str) -> None:
         super().__init__()
+        self._own = own
         self._context, self._spec, self._layer = context, spec, layer
         self._stored: Collection[str] = ()
         self._inputs_first = config.inputs_first
@@ -57,17 +61,29 @@ class _Routed(Loadable):
         if self._context.stored_quantized:
             self._declare(self._context.fp8_source((name for name, *_ in self._projections()), names))
 
-    def checkpoint_slices(self) -> Iterator[tuple[str, Tensor]]:
+    def checkpoint_slices(self) -> Iterator[tuple[str | Piece, Tensor]]:
         prefix, router = self._spelling()
         yield f"{prefix}.{router}", self.router
         if self.bias is not None:
             yield f"{prefix}.gate.e_score_correction_bias", self.bias
         for name, weight, scale in self._projections():
             transposed = self._inputs_first and weight.dim() == 3
+            shape = (weight.mT if transposed else weight).shape
+            piece = (
+                Piece(name, (self._spec.num_experts, *shape[1:]), (self._own,))
+                if weight.dim() == 3
+                else Piece(name, shape, ())
+            )
             if self._source is None or scale is None:
-                yield name, weight.mT if transposed else weight
+                yield piece, weight.mT if transposed else weight
             else:
-                yield from self._source.weight(name, weight, scale, transposed)
+                yield from self._source.weight(piece, weight, scale, transposed)
+
+    def left_to_others(self, name: str) -> bool:
+        found = re.match(rf"{re.escape(self._spelling()[0])}\.experts\.(\d+)\.", name)
+        return bool(
+            found and int(found[1]) < self._spec.num_experts and not self._own.start <= int(found[1]) < self._own.stop
+        )
 
     def _spelling(self) -> tuple[str, str]:
         spellings = [(f"{self._layer}.{module}", router) for module in _MODULES for router in _ROUTERS]
@@ -83,7 +99,9 @@ class _Routed(Loadable):
         for parts in _ONE_BY_ONE:
             if any(f"{prefix}.experts.0.{part}.weight" in self._stored for part in parts):
                 for expert in range(len(self.up)):
-                    names = (f"{prefix}.experts.{expert}.{part}.weight" for part in parts[not gated :])
+                    names = (
+                        f"{prefix}.experts.{self._own.start + expert}.{part}.weight" for part in parts[not gated :]
+                    )
                     places = pieces(expert, self.up, self.down), pieces(expert, self.up_scale, self.down_scale)
                     yield from zip(names, *places, strict=True)
                 return
@@ -100,7 +118,13 @@ class MoE(nn.Module):
         self._routing = routing = config.routing
         # With one expert a token, the input is weighed here, so that every fused kernel can serve.
         self._weighs_input = config.weights_on_input and routing.top_k == 1
+        ranks, experts = context.ranks, routing.num_experts
+        if ranks.size > experts:
+            raise InputError(f"tensor_parallel_size is {ranks.size}, more than the {experts} experts; lower it")
+        own = slice(*(rank * experts // ranks.size for rank in (ranks.rank, ranks.rank + 1)))
+        places = (*[-1] * own.start, *range(length(own)), *[-1] * (experts - own.stop))
         spec = ExpertsSpec(
+            expert_map=places if ranks.size > 1 else None,
             num_experts=routing.num_experts,
             top_k=routing.top_k,
             hidden_size=hidden_size,
@@ -108,13 +132,13 @@ class MoE(nn.Module):
             activation=config.activation,
             weights_on_input=config.weights_on_input and not self._weighs_input,
         )
-        self.routed = _Routed(context, config, spec, layer)
+        self.routed = _Routed(context, config, spec, own, layer)
         self.shared = None
         if config.shared:
             self.shared = MLP(context, config.shared, hidden_size, f"{layer}.{config.shared_name}")
 
     def forward(self, x: Tensor, twins: Tensor | None = None) -> Tensor:
-        """`twins` is as in `route`."""
+        """This rank's term of the result. `twins` is as in `route`."""
         own, inputs = self.routed, x
         routing = route(F.linear(x.to(own.router.dtype), own.router), self._routing, own.bias, twins)
         if self._weighs_input:

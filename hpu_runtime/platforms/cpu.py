@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from hpu_runtime.core.hardware import Rates
 from hpu_runtime.platforms.interface import Graph, Platform, Traits
+from hpu_runtime.platforms.ranks import Ranks
 
 _CACHE_BYTES = 2 * 2**30
 _WORKSPACE_BYTES = 2**29
@@ -29,6 +31,11 @@ class CpuPlatform(Platform):
         rates=Rates(flops=1.5e11, bytes_per_second=2e10, launch_seconds=2e-4),
     )
     device = torch.device("cpu")
+
+    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False, ranks: int = 1) -> None:
+        super().__init__(cache_dir, enforce_eager)
+        if ranks > 1:
+            self.ranks = Ranks.join(ranks, "gloo")
 
     @staticmethod
     def is_present() -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.hardware import CARDS
 from hpu_runtime.platforms.interface import Graph, Platform, Traits, collection_paused
+from hpu_runtime.platforms.ranks import Ranks, local_rank
 
 _DRIVER_BYTES_A_GRAPH = 4 * 2**20
 _LIBRARY_BYTES = 256 * 2**20  # kernels and workspaces that cuBLAS and cuDNN load on first use
@@ -27,7 +28,7 @@ class CudaPlatform(Platform):
         rates=CARDS["h100"].rates,
     )
 
-    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False) -> None:
+    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False, ranks: int = 1) -> None:
         super().__init__(cache_dir, enforce_eager)
         if not self.is_present():
             cause = "no GPU is visible" if torch.version.cuda else f"torch {torch.__version__} was built without CUDA"
@@ -36,6 +37,11 @@ class CudaPlatform(Platform):
             )
         if cache_dir is not None:
             os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir.resolve() / "triton"))
+        if ranks > 1:
+            if local_rank() >= (cards := torch.cuda.device_count()):
+                raise InputError(f"this machine has {cards} GPUs, too few for its ranks; lower tensor_parallel_size")
+            torch.cuda.set_device(local_rank())
+            self.ranks = Ranks.join(ranks, "nccl")
         self.device = torch.device("cuda", torch.cuda.current_device())
         # The first graph, kept because a pool dies with its last graph and cannot be used again.
         self._pool_owner: torch.cuda.CUDAGraph | None = None

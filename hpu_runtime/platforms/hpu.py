@@ -15,6 +15,7 @@ from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.hardware import CARDS
 from hpu_runtime.platforms import hpu_environment
 from hpu_runtime.platforms.interface import Graph, Platform, Region, Traits, collection_paused
+from hpu_runtime.platforms.ranks import Ranks
 
 _logger = logging.getLogger("hpu_runtime")
 
@@ -26,9 +27,9 @@ _MOST_TRACES = 2**16
 class HpuPlatform(Platform):
     name = "hpu"
 
-    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False) -> None:
+    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False, ranks: int = 1) -> None:
         super().__init__(cache_dir, enforce_eager)
-        hpu_environment.load_bridge(cache_dir)
+        hpu_environment.load_bridge(cache_dir, ranks)
         from habana_frameworks.torch import core
         from habana_frameworks.torch.hpu.metrics import metric_global
         from habana_frameworks.torch.utils.internal import is_lazy
@@ -53,6 +54,8 @@ class HpuPlatform(Platform):
         )
         self._hpu: Any = torch.hpu  # type: ignore[attr-defined]
         self._mark_step = core.mark_step
+        if ranks > 1:
+            self.ranks = Ranks.join(ranks, "hccl", core.mark_step if self.lazy else None)
         self._metrics = {
             "compilations": metric_global("graph_compilation"),
             "cpu_fallbacks": metric_global("cpu_fallback"),

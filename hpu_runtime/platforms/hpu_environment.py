@@ -71,7 +71,7 @@ def import_torch_without_the_bridge() -> None:
             del os.environ["PT_HPU_AUTOLOAD"]
 
 
-def load_bridge(cache_dir: Path | None) -> None:
+def load_bridge(cache_dir: Path | None, ranks: int = 1) -> None:
     if not sdk_is_installed():
         raise InputError(
             "the Gaudi SDK (habana_frameworks) is not installed; run inside Intel's Gaudi PyTorch container, "
@@ -79,10 +79,14 @@ def load_bridge(cache_dir: Path | None) -> None:
         )
     for name, value in (_DEFAULTS if _wants_lazy_mode() else _DEFAULTS | _COMPILE_DEFAULTS).items():
         os.environ.setdefault(name, value)
+    if ranks > 1 and _wants_lazy_mode():
+        os.environ.setdefault("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")  # or an HPU Graph cannot hold them
     if cache_dir is not None:
         _keep_recipes(cache_dir.resolve() / "recipes")
     try:
         importlib.import_module(_BRIDGE)
+        if ranks > 1:  # importing it registers the backend, and picks the card of this LOCAL_RANK
+            importlib.import_module(f"{_BRIDGE}.distributed.hccl")
     except Exception as error:  # it raises AssertionError, AttributeError or OSError, by release and cause
         raise _broken_bridge(error) from error
 

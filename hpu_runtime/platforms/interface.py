@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from hpu_runtime.core.hardware import Rates
+from hpu_runtime.platforms.ranks import Ranks
 
 Graph = Callable[[], None]
 Region = TypeVar("Region", bound=Callable[..., object])
@@ -40,9 +41,10 @@ class Platform(ABC):
     name: ClassVar[str]
     traits: Traits
     device: torch.device
+    ranks = Ranks()
 
-    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False) -> None:
-        """`cache_dir` is where compiled code is kept."""
+    def __init__(self, cache_dir: Path | None = None, enforce_eager: bool = False, ranks: int = 1) -> None:
+        """`cache_dir` is where compiled code is kept. With several `ranks`, each process takes its own device."""
         self.captures = not enforce_eager
 
     @staticmethod

@@ -111,7 +111,7 @@ class Kernels:
     def check_replay(self) -> None:
         """Call before any choice. A platform whose graphs fail goes on without them."""
         if self._checks and self.platform.captures:
-            failure = self_check.failure_of(partial(self_check.check_replay, self.platform))
+            failure = self._failure_of(partial(self_check.check_replay, self.platform))
             if self._failed(_REPLAY, failure, self._family != "auto", "running without graphs, which is much slower"):
                 self.platform.captures = False
 
@@ -155,13 +155,19 @@ class Kernels:
             inputs = trial.inputs(case, self.dtype, torch.Generator().manual_seed(0))
             return self_check.compare_kernel(self.platform, kernel, reference, inputs)
 
-        failure = self_check.failure_of(run)
+        failure = self._failure_of(run)
         subject = f"{implementation.label or name} for {operation.name} ({case})"
         return (
             f"failed the self-check: it {failure}"
             if self._failed(subject, failure, insist, "the next best implementation is used instead")
             else None
         )
+
+    def _failure_of(self, trial: Callable[[], str | None]) -> str | None:
+        """What fails on one rank is given up on all."""
+        failure = self_check.failure_of(trial)
+        passed = self.platform.ranks.least(int(failure is None))
+        return failure or (None if passed else "was wrong on another rank")
 
     def _failed(self, subject: str, failure: str | None, insist: bool, instead: str) -> bool:
         self.self_checks[subject] = failure

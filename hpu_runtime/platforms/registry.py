@@ -7,13 +7,18 @@ from hpu_runtime.platforms.cpu import CpuPlatform
 from hpu_runtime.platforms.cuda import CudaPlatform
 from hpu_runtime.platforms.hpu import HpuPlatform
 from hpu_runtime.platforms.interface import Platform
+from hpu_runtime.platforms.ranks import require_processes
 
 PLATFORMS: dict[str, type[Platform]] = {"hpu": HpuPlatform, "cuda": CudaPlatform, "cpu": CpuPlatform}
 
 
-def open_platform(device: str = "auto", cache_dir: Path | None = None, enforce_eager: bool = False) -> Platform:
+def open_platform(
+    device: str = "auto", cache_dir: Path | None = None, enforce_eager: bool = False, ranks: int = 1
+) -> Platform:
     """The platform of that name, or the first one that is present. A broken one raises; it is not passed over."""
     require_choice("device", device, ["auto", *PLATFORMS])
     if device == "auto":
         device = next(name for name, platform in PLATFORMS.items() if platform.is_present())
-    return PLATFORMS[device](cache_dir, enforce_eager)
+    if ranks > 1:
+        require_processes(ranks)
+    return PLATFORMS[device](cache_dir, enforce_eager, ranks)

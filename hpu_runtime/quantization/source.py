@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hpu_runtime.core.piece import ALL, Piece
 from hpu_runtime.core.quantization_config import QuantizationConfig
 from hpu_runtime.quantization import fp8
 
@@ -35,34 +36,42 @@ class Fp8Source:
         return self.stored is not None and self.config.activations == "static"
 
     def weight(
-        self, name: str, weight: Tensor, scale: Tensor, transposed: bool = False
-    ) -> Iterator[tuple[str, Tensor]]:
-        """`weight` is [..., outputs, inputs]. `scale` has the scheme's shape, or a row for each output."""
+        self, piece: Piece, weight: Tensor, scale: Tensor, transposed: bool = False
+    ) -> Iterator[tuple[str | Piece, Tensor]]:
+        """`weight` is [..., outputs, inputs]. `scale` has the scheme's shape, or a row for each output.
 
-        def as_stored(tensor: Tensor) -> Tensor:
-            return tensor.mT if transposed else tensor
-
-        *stack, outputs, inputs = weight.shape
-        scheme = self.scheme if self.stored is None else fp8.Fp8Scheme(self.config.weights)
-        scales = scale.new_empty((*stack, *scheme.scale_shape(outputs, inputs)))
-        source = torch.empty_like(weight, dtype=torch.float32) if self.stored is None else weight
-        yield name, as_stored(source)
+        A `transposed` piece is stored with its last two axes swapped, and may be cut only along the others.
+        """
+        name, source = piece.name, torch.empty_like(weight, dtype=torch.float32) if self.stored is None else weight
+        yield piece, source.mT if transposed else source
+        scales = None
         if self.stored is not None:
+            *stack, outputs, inputs = (*piece.shape[:-2], *weight.shape[-2:]) if transposed else piece.shape
+            scales = scale.new_empty((*stack, *fp8.Fp8Scheme(self.config.weights).scale_shape(outputs, inputs)))
             spellings = [name + suffix for suffix in _SCALE_SUFFIXES]
             name = next((each for each in spellings if each in self.stored), spellings[0])
-            yield name, as_stored(scales)
+            yield name, scales.mT if transposed else scales  # all of it, which is small
+            scales = self._own(scales, piece.region, outputs, by_row=scale.shape[-2] == weight.shape[-2])
         if weight.is_meta:
             return
         # One expert at a time, which bounds the temporaries.
-        for index in range(len(weight)) if stack else [...]:
-            narrow, own = source[index], scales[index]
-            if self.stored is None:
-                narrow, own = fp8.quantize_weight(narrow, scheme)
+        for index in range(len(weight)) if weight.dim() > 2 else [...]:
+            if scales is None:
+                narrow, own = fp8.quantize_weight(source[index], self.scheme)
+                own = self._own(own, (), len(narrow), by_row=scale.shape[-2] == len(narrow))
+            else:
+                narrow, own = source[index], scales[index]
             fp8.require_scale(name, own, own.shape)
-            narrow, own = fp8.fit_range(narrow, own, self.limit)
-            if scheme.weights == "block" and scale.shape[-2] == outputs:
-                own = own.repeat_interleave(fp8.BLOCK, 0)[:outputs]
-            weight[index], scale[index] = narrow, own
+            weight[index], scale[index] = fp8.fit_range(narrow, own, self.limit)
+
+    def _own(self, scales: Tensor, region: tuple[slice, ...], outputs: int, by_row: bool) -> Tensor:
+        """Those of a weight's `region`."""
+        *stack, rows, columns = (*region, *[ALL] * (scales.dim() - len(region)))
+        if self.config.weights != "block":
+            return scales.expand(*scales.shape[:-2], outputs, 1)[(*stack, rows)]
+        scales = scales.repeat_interleave(fp8.BLOCK, -2)[..., :outputs, :] if by_row else scales
+        blocks = ALL if columns == ALL else slice(columns.start // fp8.BLOCK, columns.stop // fp8.BLOCK)
+        return scales[(*stack, rows, blocks)]
 
     def input_scale(self, layer: str, largest: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Raises `largest` to the layer's scale. Layers that share an input take the largest, so that none clips."""

@@ -42,7 +42,9 @@ class Blueprint:
         kernels.check_replay()
         quantization = choose_quantization(config.quantization, settings.quantization)
         cache = settings.cache_format(max_model_len)
-        model = Decoder(BuildContext(kernels, cache, quantization, config.quantization is not None), config)
+        model = Decoder(
+            BuildContext(kernels, cache, quantization, config.quantization is not None, platform.ranks), config
+        )
         groups = defaultdict(list)
         for layer in model.modules():
             if isinstance(layer, CachingLayer):
@@ -58,7 +60,9 @@ class Blueprint:
             max_prompts=min(filter(None, (builder.max_prompts for builder in builders.values())), default=None),
         )
         layout = CacheLayout((layer.spec for layers in groups.values() for layer in layers), limits, dtype.itemsize)
-        cost = Roofline(config, layout, platform.traits.rates, dtype.itemsize, quantization is not None).bucket_cost
+        cost = Roofline(
+            config, layout, platform.traits.rates, dtype.itemsize, quantization is not None, platform.ranks.size
+        ).bucket_cost
         plan = choose_plan(settings, limits, cost, platform.traits)
         return cls(kernels, model, dict(groups), builders, layout, cost, plan)
 

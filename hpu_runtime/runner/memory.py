@@ -35,10 +35,10 @@ class Capacity:
 
 def require_room_for_weights(model: nn.Module, platform: Platform, settings: Settings) -> None:
     needed, room = weight_bytes(model), platform.room(settings.gpu_memory_utilization)
-    if needed > room:
+    if platform.ranks.least(room - needed) < 0:
         raise InputError(
             f"the weights need {_size(needed)} of memory, but {platform.describe()} has {_size(room)} to give; "
-            "use a smaller model or a 16-bit dtype, free some memory, or raise gpu_memory_utilization"
+            "use a smaller model or dtype, free some memory, or raise gpu_memory_utilization or tensor_parallel_size"
         )
 
 
@@ -48,7 +48,7 @@ def size_cache(runner: Runner, settings: Settings, from_manifest: bool) -> Capac
     blocks = settings.num_gpu_blocks_override if layout.paged else 0
     slots = settings.num_state_slots_override if state_bytes else 0
     reserve = _probe(runner, settings.gpu_memory_utilization) if None in (blocks, slots) else 0
-    room = platform.room(settings.gpu_memory_utilization) - reserve
+    room = platform.ranks.least(platform.room(settings.gpu_memory_utilization) - reserve)
     if (asked := layout.paged_bytes(blocks or 0) + (slots or 0) * state_bytes) > max(room, 0):
         overrides = {"num_gpu_blocks_override": blocks, "num_state_slots_override": slots}
         asker, remedy = " with ".join(filter(overrides.get, overrides)), "lower it, or raise gpu_memory_utilization"

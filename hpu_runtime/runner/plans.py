@@ -64,5 +64,8 @@ def _expected_blocks(settings: Settings, config: ModelConfig, limits: Limits, pl
     """The cache is sized after the plan is known, but vllm-gaudi's buckets depend on it, if only by its logarithm."""
     layout = CacheLayout(config.cache_specs(settings.cache_format(limits.max_model_len)), limits, 2)
     weights = Roofline(config, layout, platform.traits.rates, 2, bool(config.quantization or settings.quantization))
-    room = platform.room(settings.gpu_memory_utilization) - weights.weight_bytes
+    room = (
+        platform.ranks.least(platform.room(settings.gpu_memory_utilization)) * platform.ranks.size
+        - weights.weight_bytes
+    )
     return settings.num_gpu_blocks_override or max(1, layout.blocks_within(int(room)))

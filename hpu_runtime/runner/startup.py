@@ -1,6 +1,7 @@
 """Start-up, in order: choose kernels and plan, load, probe memory on a scratch cache, allocate, capture."""
 
 import logging
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -54,13 +55,13 @@ class Startup:
     def begin(cls, model: str | Path, given: Mapping[str, Any], progress: bool) -> "Startup":
         settings = Settings.from_keywords(given)
         cache_dir = settings.open_cache_dir()
-        platform = open_platform(settings.device, cache_dir, settings.enforce_eager)
+        platform = open_platform(settings.device, cache_dir, settings.enforce_eager, settings.tensor_parallel_size)
         checkpoint = Checkpoint(model, settings.revision)
         config = read_model_config(checkpoint.config)
         given = with_plan_read(plain_keywords(given), config, platform)
         settings = Settings.from_keywords(given)
         versions = {"torch": str(torch.__version__), "hpu-runtime": __version__}
-        facts = {"model": config.fingerprint, **platform.identity(), **versions, "ranks": 1}
+        facts = {"model": config.fingerprint, **platform.identity(), **versions, "ranks": platform.ranks.size}
         startup = cls(settings, platform, checkpoint, config, facts, platform.counters(), "absent", progress)
         if cache_dir is None or (stored := Manifest.read(cache_dir)) is None:
             return startup
@@ -101,6 +102,7 @@ class Startup:
             raise InputError(
                 f"{error}. These settings come from the manifest in {settings.cache_dir}; delete it to change them"
             ) from error
+        _require_agreement(blueprint, settings)
         model, pictures = blueprint.model, self.picture_limits
         memory.require_room_for_weights(model, platform, settings)
         located = None
@@ -133,7 +135,7 @@ class Startup:
 
     def write_manifest(self, runner: Runner, capacity: memory.Capacity) -> None:
         blueprint, cache_dir = runner.blueprint, self.settings.open_cache_dir()
-        if cache_dir is not None:
+        if cache_dir is not None and self.platform.ranks.rank == 0:
             resolved = replace(
                 self.settings,
                 dtype=str(blueprint.kernels.dtype).removeprefix("torch."),
@@ -161,3 +163,21 @@ class Startup:
             raise InputError(
                 f"{self.platform.describe()} ran out of memory during start-up; {memory.OUT_OF_MEMORY}"
             ) from error
+
+
+def _require_agreement(blueprint: Blueprint, settings: Settings) -> None:
+    """Ranks that differed in any of these would wait for each other's collectives for ever, or sample apart."""
+    kernels, ranks = blueprint.kernels, blueprint.kernels.platform.ranks
+    sizes = settings.num_gpu_blocks_override, settings.num_state_slots_override, settings.enable_prefix_caching
+    subjects = {
+        "the model": blueprint.model.config.fingerprint,
+        "the limits": blueprint.limits,
+        "the plan": blueprint.plan,
+        "the kernels": (kernels.dtype, kernels.summary()),
+        "the cache's settings": sizes,
+        "the seed or the scheduling": (settings.seed, settings.async_scheduling, settings.skip_warmup),
+    }
+    for subject, value in subjects.items():
+        digest = zlib.crc32(repr(value).encode())
+        if ranks.least(digest) != -ranks.least(-digest):
+            raise InputError(f"the ranks differ in {subject}; give all the same settings, files and cache_dir")

@@ -114,7 +114,7 @@ def vision_checkpoint(mktemp, family):
 
 @cache
 def whisper_checkpoint(mktemp):
-    sizes = {"layers": 2, "attention_heads": 3, "ffn_dim": 40}
+    sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 40}
     config = transformers.WhisperConfig(
         **{f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()},
         vocab_size=259,

@@ -1,0 +1,20 @@
+"""The part of a checkpoint's tensor that one rank reads."""
+
+from typing import NamedTuple
+
+ALL = slice(None)
+
+
+class Piece(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    region: tuple[slice, ...]  # along its first axes
+
+
+def scaled(part: slice, width: int, offset: int = 0) -> slice:
+    """The rows of some heads, each of which has `width` of them from `offset`."""
+    return slice(offset + part.start * width, offset + part.stop * width)
+
+
+def length(part: slice) -> int:
+    return part.stop - part.start

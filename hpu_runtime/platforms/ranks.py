@@ -1,0 +1,81 @@
+"""The processes that share one model, and what passes between them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hpu_runtime.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    flush: Callable[[], None] | None = None  # what the device wants before each collective
+
+    @classmethod
+    def join(cls, size: int, backend: str, flush: Callable[[], None] | None = None) -> "Ranks":
+        """All the processes of torch's default group, which is started unless the caller has done so."""
+        if not dist.is_initialized():
+            dist.init_process_group(backend)
+        return cls(dist.get_rank(), size, flush)
+
+    def share(self, count: int, what: str, repeatable: bool = False) -> slice:
+        """This rank's equal part of `count` things. If they are `repeatable`, several ranks may share one."""
+        if count % self.size and not (repeatable and self.size % count == 0):
+            raise InputError(f"tensor_parallel_size is {self.size}, which does not divide {count} {what}; change it")
+        first = self.rank * count // self.size
+        return slice(first, first + max(count // self.size, 1))
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In a graph. It may overwrite `x`."""
+        if self.size > 1:
+            x = self._ready(x)
+            dist.all_reduce(x)
+        return x
+
+    def side_by_side(self, x: Tensor) -> Tensor:
+        """In a graph: every rank's [rows, columns], joined along the columns."""
+        if self.size == 1:
+            return x
+        stacked = x.new_empty((self.size * x.shape[0], x.shape[1]))
+        dist.all_gather_into_tensor(stacked, self._ready(x))
+        return torch.cat(stacked.chunk(self.size), 1)
+
+    def least(self, number: int) -> int:
+        """On the host, outside any graph."""
+        if self.size == 1:
+            return number
+        value = torch.tensor([number])
+        dist.all_reduce(value, dist.ReduceOp.MIN, _host_group(dist.group.WORLD))
+        return int(value)
+
+    def _ready(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        if self.flush:
+            self.flush()
+        return x
+
+
+def require_processes(size: int) -> None:
+    """Call before any device is taken."""
+    found = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", "1")
+    if str(found) != str(size):
+        raise InputError(
+            f"tensor_parallel_size is {size}, but the number of processes is {found}; "
+            f"start the script with `torchrun --nproc-per-node {size}`"
+        )
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+@cache
+def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo")
