@@ -53,6 +53,13 @@ PREFILLS = [2048, 8192]
 SHORT, LONG = 16, 144
 _CACHE_BLOCKS = 800  # of 16 MiB: enough for every case, and two engines fit on the card
 
+OURS = {
+    "triton": {"kernels": "triton"},
+    "fp8": {"quantization": "fp8"},
+    "fp8-cache": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "static": {"kernels": "static"},
+}
+
 Timer = Callable[[int, int, int], float]
 
 
@@ -115,9 +122,7 @@ def floors(ceilings: Ceilings) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--engines", nargs="+", default=["vllm", "triton", "static"], choices=["vllm", "triton", "static"]
-    )
+    parser.add_argument("--engines", nargs="+", default=["vllm", "triton", "static"], choices=["vllm", *OURS])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     ceilings = Ceilings.measure()
@@ -132,10 +137,10 @@ def main() -> None:
                 vllm, folder, kv_cache_memory_bytes=_CACHE_BLOCKS * 2**24, gpu_memory_utilization=0.45
             )
             torch.backends.cuda.enable_cudnn_sdp(True)  # importing vLLM turns it off, which would slow `static`
-        for kernels, rounds in (("triton", options.rounds), ("static", 1)):
-            if kernels in options.engines:
-                timers[kernels] = timer(hpu_runtime, folder, kernels=kernels, num_gpu_blocks_override=_CACHE_BLOCKS)
-                results |= measure(timers, rounds)
+        for name, settings in OURS.items():
+            if name in options.engines:
+                timers[name] = timer(hpu_runtime, folder, num_gpu_blocks_override=_CACHE_BLOCKS, **settings)
+                results |= measure(timers, 1 if name == "static" else options.rounds)
                 timers.clear()  # frees the card for the next
     results["floor"] = floors(ceilings)
     names = [*(f"decode {batch} x {length}" for batch, length in DECODES), *(f"prefill {n}" for n in PREFILLS)]
@@ -145,7 +150,7 @@ def main() -> None:
         times = {engine: seconds[index] * 1e3 for engine, seconds in results.items()}
         ratios = {
             f"{key} / triton": times[key] / times["triton"]
-            for key in ("vllm", "floor")
+            for key in ("vllm", "fp8", "fp8-cache", "floor")
             if {key, "triton"} <= set(times)
         }
         rows.append({"case": name, **times, **ratios})
