@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from hpu_runtime.core.errors import InputError
+
 ALL = slice(None)
 
 
@@ -18,3 +20,9 @@ def scaled(part: slice, width: int, offset: int = 0) -> slice:
 
 def length(part: slice) -> int:
     return part.stop - part.start
+
+
+def require_shareable(count: int, ranks: int, what: str, repeatable: bool = False) -> None:
+    """If the things are `repeatable`, several ranks may share one."""
+    if count % ranks and not (repeatable and ranks % count == 0):
+        raise InputError(f"tensor_parallel_size is {ranks}, which does not divide {count} {what}; change it")

@@ -36,7 +36,14 @@ def _part(part: Any, sees: bool, pictures: dict[str, list[Any]]) -> dict[str, st
         raise InputError("a message's content must be a string or a list of text parts; this model reads only text")
     if not isinstance(part, Mapping) or (name := str(part.get("type"))) not in _KINDS:
         raise InputError(f"a part of a message has no known type; use text, {', '.join(_KINDS)}")
-    # A part that holds nothing stands for the next item of multi_modal_data.
-    if (source := part.get(name, part.get("url", part.get("path")))) is not None:
+    source = part.get(name, part.get("url", part.get("path")))
+    options = part.keys() - {"type", name, "url", "path", "uuid"}
+    if name == "video" and "fps" in options and source is not None:
+        source, options = (source, {"fps": part["fps"]}), options - {"fps"}
+    if options:
+        raise InputError(
+            f"{min(map(str, options))} in a part is not supported; remove it (mm_processor_kwargs sets sizes)"
+        )
+    if source is not None:  # a part that holds nothing stands for the next item of multi_modal_data
         pictures.setdefault(_KINDS[name], []).append(source.get("url") if isinstance(source, Mapping) else source)
     return {"type": _KINDS[name]}

@@ -57,9 +57,9 @@ class PromptReader:
                 **(text if isinstance(text, Mapping) else {"prompt": text}),
                 _DATA: fields["encoder_prompt"].get(_DATA),
             }
-        if not isinstance(data := fields.pop(_DATA, None) or {}, Mapping):
+        if not isinstance(data := fields.pop(_DATA, None), Mapping | None):
             raise InputError(f"{_DATA} must be a dict with an image, a video or audio")
-        data = {kind: items for kind, items in data.items() if items is not None}
+        data = {kind: items for kind, items in (data or {}).items() if items is not None}
         if self._clips:
             if data.keys() != {"audio"}:
                 raise InputError(f'this model reads audio alone; give it {{"{_DATA}": {{"audio": ...}}}}, or --audio')

@@ -1,8 +1,9 @@
 """How a Whisper checkpoint wants its transcripts begun and sampled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from hpu_runtime.core.errors import require_int
+from hpu_runtime.core.errors import InputError, require_int
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.sampling_params import SamplingParams
 
@@ -13,16 +14,40 @@ _DECISIVE_BIAS = 1e3
 @dataclass(frozen=True)
 class TranscriptRules:
     start: int
-    languages: list[int]  # none, for an English model
+    languages: list[int]  # to choose among; none if the checkpoint has only one
     task: list[int]  # what follows the language
     banned: list[int]
     banned_openings: list[int]
 
     @classmethod
     def read(cls, generation: JsonFile, config: JsonFile, vocab_size: int) -> "TranscriptRules":
-        file = generation.with_defaults(**config.values)
-        languages = list(file.section("lang_to_id").values.values()) if file.flag("is_multilingual", True) else []
-        task = file.section("task_to_id").items("transcribe") * bool(languages) + file.items("no_timestamps_token_id")
+        file = generation if generation.has("decoder_start_token_id") else generation.with_defaults(**config.values)
+        named, forced = file.section("lang_to_id").values, file.items("forced_decoder_ids")
+        languages: list[int] = []
+        task = file.items("no_timestamps_token_id")
+        if named and file.flag("is_multilingual", True):
+            tasks = file.section("task_to_id")
+            if file.has("language"):
+                task = [
+                    _language_token(file, named),
+                    tasks.values.get(file.choice("task", tasks.values, "transcribe")),
+                    *task,
+                ]
+            else:
+                # Older fine-tunes name their language and task only by position.
+                fixed = [
+                    each[1] for each in forced if isinstance(each, list) and len(each) == 2 and not file.has("task")
+                ]
+                language = [each for each in fixed if each in named.values()]
+                verb = [each for each in fixed if each in tasks.values.values()]
+                languages = [] if language else list(named.values())
+                task = [
+                    *language,
+                    *(verb or [tasks.values.get(file.choice("task", tasks.values, "transcribe"))]),
+                    *task,
+                ]
+        elif forced:
+            task = [each[-1] if isinstance(each, list) and each else each for each in forced]
         lists = languages, task, file.items("suppress_tokens"), file.items("begin_suppress_tokens")
         for token in (token for each in lists for token in each):
             require_int(f"a token id in {file.name}", token, 0, vocab_size - 1)
@@ -36,3 +61,15 @@ class TranscriptRules:
     def apply(self, params: SamplingParams) -> SamplingParams:
         bias = {**dict.fromkeys(self.banned, -_DECISIVE_BIAS), **(params.logit_bias or {})}
         return replace(params, logit_bias=bias, min_tokens=max(params.min_tokens, int(bool(self.banned_openings))))
+
+
+def _language_token(file: JsonFile, tokens: Mapping[str, int]) -> int:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    language = str(file.values["language"]).lower().strip("<|>")
+    token = f"<|{TO_LANGUAGE_CODE.get(language, language)}|>"
+    if token not in tokens:
+        raise InputError(
+            f"language in {file.name} is {language!r}, which the model lacks; remove it, or give a code such as en"
+        )
+    return tokens[token]

@@ -67,7 +67,9 @@ class Linear(Loadable):
         self._columns, self._inputs = columns or ALL, length(columns) if columns else inputs
         self._outputs = sum(length(each) for _, each in self._rows)
         self._biased = parts.keys() if bias is True else bias or ()
-        self._declare(None if precise else context.fp8_source(()))
+        source = None if precise else context.fp8_source(())
+        # A size that block scales cannot have is a layer that its checkpoint ignores, unless that proves otherwise.
+        self._declare(None if source and self._inputs % source.scheme.activation_group(self._inputs) else source)
         self.bias = context.weight(self._outputs) if bias else None
 
     def _declare(self, source: Fp8Source | None) -> None:

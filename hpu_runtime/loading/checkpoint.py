@@ -12,7 +12,16 @@ from hpu_runtime.core.json_file import JsonFile
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _MODELOPT = "hf_quant_config.json"
-_SMALL_FILES = ("*config.json", "*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "*.jinja", _INDEX)
+_SMALL_FILES = (
+    "*config.json",
+    "*token*.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "*.jinja",
+    "chat_template.json",
+    _INDEX,
+)
 
 
 class Checkpoint:

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.json_file import JsonFile
 
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -19,6 +21,9 @@ class Tokenizer:
             raise InputError(
                 f"cannot load the tokenizer in {folder} ({error}); download it again, or set skip_tokenizer_init"
             ) from error
+        if (folder / _PROCESSOR_TEMPLATE).exists() and not (folder / "chat_template.jinja").exists():
+            # The tokenizer's own template may know nothing of pictures.
+            self.transformers.chat_template = JsonFile.read(folder / _PROCESSOR_TEMPLATE).values.get("chat_template")
         # Prompts are measured against max_model_len, with a better message than the tokenizer's warning.
         self.transformers.model_max_length = 2**62
 

@@ -63,7 +63,7 @@ def _channels_last(given: Any) -> np.ndarray:
     """Float32 [frames, channels]. Integers are taken as PCM."""
     try:
         samples = np.asarray(given)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RuntimeError):
         samples = np.array(None)
     if samples.ndim not in (1, 2) or not (samples.dtype.kind == "f" or samples.dtype in (np.int16, np.int32)):
         raise InputError("the audio is no array of samples; give (samples, rate) with floats or 16-bit PCM, or a file")

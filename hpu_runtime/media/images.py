@@ -34,6 +34,8 @@ def read_image(source: Any) -> "Image":
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):  # converting would clip it to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise ValueError("its pixels have 32 bits, and no fixed range")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")

@@ -129,11 +129,14 @@ def _frames_and_times(source: Any) -> tuple[Sequence[Any], np.ndarray]:
             "or a uint8 array of [frames, height, width, 3]"
         )
     require_number("a video's fps", fps := facts.get("fps", _USUAL_FPS), 1e-3, 1e4)
-    indices = np.asarray(range(len(frames)) if facts.get("frames_indices") is None else facts["frames_indices"])
-    if (
-        indices.shape != (len(frames),)
-        or indices.dtype.kind not in "iu"
-        or (np.diff(indices.astype(float), prepend=0) < 0).any()
-    ):
-        raise InputError("a video's frames_indices must ascend from 0 or more; give one whole number for each frame")
+    try:
+        indices = np.asarray(
+            range(len(frames)) if facts.get("frames_indices") is None else facts["frames_indices"], float
+        )
+        if indices.shape != (len(frames),) or not (np.diff(indices, prepend=0, append=2**40) >= 0).all():
+            raise ValueError
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            "a video's frames_indices must ascend from 0 or more; give one number for each frame"
+        ) from error
     return frames, indices / fps

@@ -10,6 +10,7 @@ from hpu_runtime.core.cache_spec import AttentionSpec, CacheSpec, StateSpec
 from hpu_runtime.core.errors import InputError, require_choice, require_int
 from hpu_runtime.core.hardware import CARDS
 from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.core.piece import require_shareable
 from hpu_runtime.core.quantization_config import choose_quantization
 from hpu_runtime.core.roofline import Roofline
 from hpu_runtime.core.settings import Settings
@@ -120,8 +121,11 @@ class Deployment:
 
 
 def _shard(spec: CacheSpec, cards: int) -> CacheSpec:
-    if spec.num_heads % cards:
-        raise InputError(f"tensor_parallel_size is {cards}, which does not divide {spec.num_heads} heads; change it")
+    require_shareable(spec.num_heads, cards, "heads")
+    shared = (
+        (spec.num_groups, "Mamba groups") if isinstance(spec, StateSpec) else (spec.num_kv_heads, "key-value heads")
+    )
+    require_shareable(shared[0], cards, shared[1], repeatable=True)
     if isinstance(spec, StateSpec):
         return replace(spec, num_heads=spec.num_heads // cards, num_groups=-(-spec.num_groups // cards))
     return replace(spec, num_heads=spec.num_heads // cards, num_kv_heads=-(-spec.num_kv_heads // cards))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.piece import require_shareable
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,8 @@ class Ranks:
         return cls(dist.get_rank(), size, flush)
 
     def share(self, count: int, what: str, repeatable: bool = False) -> slice:
-        """This rank's equal part of `count` things. If they are `repeatable`, several ranks may share one."""
-        if count % self.size and not (repeatable and self.size % count == 0):
-            raise InputError(f"tensor_parallel_size is {self.size}, which does not divide {count} {what}; change it")
+        """This rank's equal part of `count` things."""
+        require_shareable(count, self.size, what, repeatable)
         first = self.rank * count // self.size
         return slice(first, first + max(count // self.size, 1))
 

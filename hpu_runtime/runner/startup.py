@@ -23,6 +23,7 @@ from hpu_runtime.media.picture_limits import PictureLimits
 from hpu_runtime.models.decoder import Decoder
 from hpu_runtime.models.families import read_model_config
 from hpu_runtime.platforms import Platform, open_platform
+from hpu_runtime.platforms.ranks import local_rank
 from hpu_runtime.runner import memory
 from hpu_runtime.runner.blueprint import Blueprint
 from hpu_runtime.runner.manifest import STORED_SETTINGS, Manifest
@@ -135,7 +136,7 @@ class Startup:
 
     def write_manifest(self, runner: Runner, capacity: memory.Capacity) -> None:
         blueprint, cache_dir = runner.blueprint, self.settings.open_cache_dir()
-        if cache_dir is not None and self.platform.ranks.rank == 0:
+        if cache_dir is not None and (self.platform.ranks.size == 1 or local_rank() == 0):  # one for each node
             resolved = replace(
                 self.settings,
                 dtype=str(blueprint.kernels.dtype).removeprefix("torch."),

@@ -49,8 +49,9 @@ def test_grey_and_transparent_images():
         ("https://example.invalid/cat.png", "not fetched"),
         (np.zeros((4, 4, 3)), "float64"),
         (7, "cannot read the image"),
+        (saved(Image.new("F", (2, 2), 0.5), "TIFF"), "32 bits"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_image_is_refused(source, message):
     with pytest.raises(InputError, match=message):

@@ -126,6 +126,15 @@ def test_bad_media_is_refused_and_the_engine_goes_on(start, seeing, checkpoints)
         ({"prompt_token_ids": [IMAGE]}, "1 image placeholders and 0 images"),
         (prompt(*[image] * 5), "limit_mm_per_prompt"),
         (prompt(*[image] * 4), "too long"),
+        ({"prompt": "Hi", "multi_modal_data": np.zeros((4, 4, 3))}, "must be a dict"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "image": image, "max_pixels": 99}]}]},
+            "max_pixels",
+        ),
+        (
+            {"prompt_token_ids": [VIDEO], "multi_modal_data": {"video": (frames, {"frames_indices": [[0], 1]})}},
+            "indices",
+        ),
         (prompt(b"junk"), "cannot read the image"),
         (prompt(picture(1, 300)), "200 to 1"),
         ({"prompt": "Hi", "multi_modal_data": {"audio": np.zeros(9)}}, "reads no audio"),
@@ -149,3 +158,14 @@ def test_pixel_limits_are_settings(start, seeing):
     ):
         with pytest.raises(InputError, match=next(iter(settings))):
             start(seeing("qwen2_vl"), **settings)
+
+
+def test_a_processors_template_and_a_parts_rate_are_used(start, seeing, tmp_path):
+    folder = seeing("qwen3_vl").copy(tmp_path)
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()})
+    )
+    (folder / "chat_template.jinja").unlink()
+    llm, part = start(folder, **QUICK), {"type": "video", "video": [picture(16, 16)] * 2, "fps": 0.25}
+    [result] = llm.chat([{"role": "user", "content": [part]}], GREEDY)
+    assert llm.get_tokenizer().decode(result.prompt_token_ids).startswith("<s><2.0 seconds><|vision_start|>")

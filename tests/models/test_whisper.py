@@ -11,6 +11,8 @@ import soxr
 import transformers
 
 from hpu_runtime import LLM, InputError, SamplingParams
+from hpu_runtime.core.json_file import JsonFile
+from hpu_runtime.engine.transcripts import TranscriptRules
 from tests.support.checkpoints import assert_matches_transformers, random_prompts
 from tests.support.cli import run_cli
 from tests.support.encoders import whisper_checkpoint
@@ -58,6 +60,25 @@ def test_it_needs_a_clip(start, checkpoint):
     forms = given, {"encoder_prompt": {"prompt": "", **given}, "decoder_prompt": {"prompt_token_ids": [256]}}
     first, second = llm.generate(forms, GREEDY)
     assert first.prompt_token_ids == [256] and first.outputs[0].token_ids == second.outputs[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("options", "languages", "task"),
+    [
+        ({"forced_decoder_ids": [[1, None], [2, 4]]}, [2, 3], [4, 6]),
+        ({"language": "Hindi", "task": "translate"}, [], [3, 5, 6]),
+        ({"language": "<|en|>"}, [], [2, 4, 6]),
+        ({"task": "translate", "forced_decoder_ids": [[1, None], [2, 4]]}, [2, 3], [5, 6]),
+        ({"forced_decoder_ids": [[1, 3], [2, 5]]}, [], [3, 5, 6]),
+        ({"lang_to_id": None, "forced_decoder_ids": [[1, 2], [2, 4], [3, 6]]}, [], [2, 4, 6]),
+        ({"is_multilingual": False}, [], [6]),
+    ],
+)
+def test_a_checkpoints_language_and_task_begin_its_transcripts(options, languages, task):
+    tokens = {"lang_to_id": {"<|en|>": 2, "<|hi|>": 3}, "task_to_id": {"transcribe": 4, "translate": 5}}
+    file = JsonFile("generation", {"decoder_start_token_id": 1, "no_timestamps_token_id": 6, **tokens, **options})
+    rules = TranscriptRules.read(file, JsonFile("config", {}), 9)
+    assert (rules.languages, rules.task) == (languages, task)
 
 
 @pytest.mark.hub

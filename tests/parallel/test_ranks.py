@@ -31,7 +31,7 @@ def case(model, prompts=None, **settings):
     return {"model": str(model), "prompts": prompts or random_prompts(30, 5), "settings": SETTINGS | settings}
 
 
-def run_ranks(folder, cases, size, variables=None):
+def run_ranks(folder, cases, size, variables=None, nodes=1):
     shared = {
         name: each | {"settings": each["settings"] | {"tensor_parallel_size": size}} for name, each in cases.items()
     }
@@ -45,7 +45,10 @@ def run_ranks(folder, cases, size, variables=None):
     logs = [(folder / f"rank{rank}.log").open("w+") for rank in range(size)]
     processes = [
         subprocess.Popen(
-            command, cwd=ROOT, env=variables | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)), stderr=log
+            command,
+            cwd=ROOT,
+            env=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank % (size // nodes))},
+            stderr=log,
         )
         for rank, log in enumerate(logs)
     ]
@@ -103,6 +106,13 @@ def test_two_ranks_equal_one(checkpoints, tmp_path, tmp_path_factory):
 def test_four_ranks_share_key_heads_and_groups(checkpoints, tmp_path):
     cases = {"bamba": case(checkpoints.get("bamba", num_attention_heads=4).folder)}
     assert_equal_to_one_rank(run_ranks(tmp_path, cases, 4), cases)
+
+
+def test_two_nodes_each_keep_a_cache(checkpoints, tmp_path):
+    own = case(checkpoints.get().folder, num_gpu_blocks_override=None, cache_dir=str(tmp_path / "first"))
+    own |= {"later_ranks": {"cache_dir": str(tmp_path / "second")}}
+    for rank in run_ranks(tmp_path, {"cold": own, "warm": own}, 2, nodes=2):
+        assert rank["warm"] == rank["cold"] and "tokens" in rank["warm"]
 
 
 @pytest.mark.double

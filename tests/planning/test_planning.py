@@ -250,3 +250,8 @@ def test_a_damaged_plan_is_named(request, llama, tmp_path, edit, message):
     (tmp_path / "plan.json").write_text(json.dumps(content | edit))
     with pytest.raises(InputError, match=message):
         read_plan(tmp_path / "plan.json", llama)
+
+
+def test_a_size_that_the_engine_could_not_share_is_refused(checkpoints):
+    with pytest.raises(InputError, match="does not divide 2 key-value heads"):
+        Deployment(checkpoints.get().folder, tensor_parallel_size=3)

@@ -169,7 +169,6 @@ def _group(**changes):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "has 96 inputs"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (_group(weights={"type": "int", "num_bits": 4}), "weights .* are int4"),
         (_group(input_activations=None), "input_activations .* are not quantised"),
@@ -188,3 +187,12 @@ def test_neural_compressors_settings_get_the_command_that_replaces_them(start, c
             monkeypatch.setenv("QUANT_CONFIG", "maxabs_quant.json")
         with pytest.raises(InputError, match=r"Neural Compressor.*--quantization fp8"):
             start(checkpoints.get(), **settings)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_only_layers_with_block_scales_need_whole_blocks(start, checkpoints, tmp_path, exact_inputs, family):
+    checkpoint = checkpoints.get(family, **IN_BLOCKS | {"intermediate_size": 80})
+    folder, model = publish(checkpoint, tmp_path, "fp8-block", ignored="mlp|experts")
+    assert_matches_transformers(Checkpoint(folder, model), start(folder, **QUICK).generate(random_prompts(9), SCORED))
+    with pytest.raises(InputError, match=r"block scales need .* of 128"):
+        start(publish(checkpoint, tmp_path, "fp8-block")[0])
