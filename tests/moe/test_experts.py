@@ -44,8 +44,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def build(platform, implementation, monkeypatch):
     if implementation in ("static", "tiled"):  # the two forms, whatever the cost model would say
-        traits = {"flops": 1.0} if implementation == "tiled" else {"flops": 1e30}
-        monkeypatch.setattr(platform, "traits", replace(platform.traits, **traits))
+        rates = replace(platform.traits.rates, flops=1.0 if implementation == "tiled" else 1e30)
+        monkeypatch.setattr(platform, "traits", replace(platform.traits, rates=rates))
 
     def build(spec, dtype=None):
         half = implementation in ("cutlass", "cuda") or (spec.scheme and implementation == "hpu")
