@@ -85,3 +85,15 @@ def start(device):
         "async_scheduling": True,
     }
     return lambda checkpoint, **settings: LLM(getattr(checkpoint, "folder", checkpoint), **defaults | settings)
+
+
+@pytest.fixture
+def interpret_only(request, device):
+    """Triton's interpreter is slow, so it takes only the given families. A GPU takes all."""
+
+    def keep(*families):
+        parameters = request.node.callspec.params
+        if (parameters["kernels"], device) == ("triton", "cpu") and parameters["family"] not in families:
+            pytest.skip("other families run the same kernels in Triton's interpreter")
+
+    return keep

@@ -9,8 +9,8 @@ pytestmark = pytest.mark.double
 PARITY = "tests/models/test_parity.py"
 LLAMA = "llama and not llama4"
 ONE_FAMILY = f"({LLAMA} and (edges or preemption or bfloat16) or mixtral and edges)"
-# Between them they have every kind of layer.
-OTHER_FORMS = "(gemma3 or llama4 or bloom or deepseek_v3 or mamba2 or granite_hybrid or nemotron_h)"
+# Between them they have every form of attention, and Mamba2.
+OTHER_FORMS = "(gemma3 or llama4 or bloom or deepseek_v3 or granite_hybrid)"
 # Tracing is slow, so only the fused kernels go through the compiler; the double's lazy mode takes all the rest.
 RUNS = [
     ("compile", "gaudi3", PARITY, f"{ONE_FAMILY} and not static"),

@@ -19,7 +19,8 @@ SCORED = SamplingParams(temperature=0, max_tokens=6, logprobs=5, prompt_logprobs
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_batches_across_block_chunk_and_bucket_edges(start, checkpoints, family, kernels):
+def test_batches_across_block_chunk_and_bucket_edges(start, checkpoints, family, kernels, interpret_only):
+    interpret_only("qwen3", "mixtral", "gemma3", "llama4", "bloom", "deepseek_v3", "mamba2", "nemotron_h")
     checkpoint = checkpoints.get(family)
     llm = start(checkpoint, kernels=kernels)
     results = llm.generate(random_prompts(1, 15, 16, 17, 49, 30), SCORED)
@@ -37,7 +38,8 @@ def test_batches_across_block_chunk_and_bucket_edges(start, checkpoints, family,
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_prefix_hits_and_preemption(start, checkpoints, family, kernels):
+def test_prefix_hits_and_preemption(start, checkpoints, family, kernels, interpret_only):
+    interpret_only("llama", "gemma3", "bamba")
     checkpoint = checkpoints.get(family)
     llm = start(checkpoint, kernels=kernels, num_gpu_blocks_override=5, max_model_len=64)
     [shared], tails = random_prompts(32), random_prompts(13, 12, 14, seed=1)

@@ -45,7 +45,8 @@ def check(llm, checkpoint, prompts, params=GREEDY):
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_text_images_and_video_in_one_batch(start, seeing, family, kernels):
+def test_text_images_and_video_in_one_batch(start, seeing, family, kernels, interpret_only):
+    interpret_only("qwen2_5_vl")
     llm, video = (
         start(seeing(family), kernels=kernels, max_graphs=3),
         [picture(2 * SIDE, 3 * SIDE, n) for n in range(3)],
