@@ -17,28 +17,9 @@ from benchmarks.gpu import Ceilings
 from benchmarks.table import print_table
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.models.families import read_model_config
+from hpu_runtime.planning.presets import PRESETS
 
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500000.0,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-    "torch_dtype": "bfloat16",
-}
+LLAMA_8B = {"architectures": ["LlamaForCausalLM"], **PRESETS["llama-3.1-8b"]}
 SETTINGS = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,

@@ -1,9 +1,10 @@
 """What a layer keeps between passes. Layers with equal specs form a group, which has one pool of ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from graphs.bucket import Ints
+from hpu_runtime.core.piece import length, share
 
 # Padding is an ordinary request: it owns this block of every cache, and this row of every table.
 SPARE = 0
@@ -63,6 +64,13 @@ class AttentionSpec:
         numbers = self.block_size * self.num_kv_heads * self.head_dim * (1 if self.latent_dim else 2)
         return numbers * (1 if self.fp8 else itemsize)
 
+    def of_rank(self, rank: int, ranks: int) -> tuple["AttentionSpec", slice, slice]:
+        """A rank's own spec, and which of the query heads and of the key heads it keeps."""
+        queries = share(self.num_heads, "attention heads", rank, ranks)
+        keys = share(self.num_kv_heads, "key-value heads", rank, ranks, repeatable=True)
+        places = (queries.start, self.num_heads) if self.alibi else None
+        return replace(self, num_heads=length(queries), num_kv_heads=length(keys), alibi_heads=places), queries, keys
+
 
 @dataclass(frozen=True)
 class StateSpec:
@@ -94,6 +102,12 @@ class StateSpec:
         """Of one slot in one layer."""
         ssm = self.inner_size * self.state_size * _ITEMSIZES[self.ssm_dtype]
         return ssm + (self.conv_width - 1) * self.conv_channels * itemsize
+
+    def of_rank(self, rank: int, ranks: int) -> tuple["StateSpec", slice, slice]:
+        """A rank's own spec, and which of the heads and of the groups it keeps."""
+        heads = share(self.num_heads, "Mamba heads", rank, ranks)
+        groups = share(self.num_groups, "Mamba groups", rank, ranks, repeatable=True)
+        return replace(self, num_heads=length(heads), num_groups=length(groups)), heads, groups
 
 
 CacheSpec = AttentionSpec | StateSpec

@@ -22,7 +22,9 @@ def length(part: slice) -> int:
     return part.stop - part.start
 
 
-def require_shareable(count: int, ranks: int, what: str, repeatable: bool = False) -> None:
-    """If the things are `repeatable`, several ranks may share one."""
+def share(count: int, what: str, rank: int, ranks: int, repeatable: bool = False) -> slice:
+    """A rank's equal part of `count` things. If they are `repeatable`, several ranks may keep the same one."""
     if count % ranks and not (repeatable and ranks % count == 0):
         raise InputError(f"tensor_parallel_size is {ranks}, which does not divide {count} {what}; change it")
+    first = rank * count // ranks
+    return slice(first, first + max(count // ranks, 1))

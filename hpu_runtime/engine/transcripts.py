@@ -26,26 +26,16 @@ class TranscriptRules:
         languages: list[int] = []
         task = file.items("no_timestamps_token_id")
         if named and file.flag("is_multilingual", True):
-            tasks = file.section("task_to_id")
+            tasks = file.section("task_to_id").values
+            # Older fine-tunes name their language and task only by position.
+            by_position = () if file.has("language") or file.has("task") else forced
+            fixed = [each[1] for each in by_position if isinstance(each, list) and len(each) == 2]
+            language = [each for each in fixed if each in named.values()]
             if file.has("language"):
-                task = [
-                    _language_token(file, named),
-                    tasks.values.get(file.choice("task", tasks.values, "transcribe")),
-                    *task,
-                ]
-            else:
-                # Older fine-tunes name their language and task only by position.
-                fixed = [
-                    each[1] for each in forced if isinstance(each, list) and len(each) == 2 and not file.has("task")
-                ]
-                language = [each for each in fixed if each in named.values()]
-                verb = [each for each in fixed if each in tasks.values.values()]
-                languages = [] if language else list(named.values())
-                task = [
-                    *language,
-                    *(verb or [tasks.values.get(file.choice("task", tasks.values, "transcribe"))]),
-                    *task,
-                ]
+                language = [_language_token(file, named)]
+            verb = [each for each in fixed if each in tasks.values()]
+            languages = [] if language else list(named.values())
+            task = [*language, *(verb or [tasks.get(file.choice("task", tasks, "transcribe"))]), *task]
         elif forced:
             task = [each[-1] if isinstance(each, list) and each else each for each in forced]
         lists = languages, task, file.items("suppress_tokens"), file.items("begin_suppress_tokens")

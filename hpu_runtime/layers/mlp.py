@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from hpu_runtime.core.feed_forward_config import MlpConfig
-from hpu_runtime.core.piece import scaled
+from hpu_runtime.core.piece import scaled, share
 from hpu_runtime.layers.activation import ACTIVATE
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Linear
@@ -13,7 +13,8 @@ class MLP(nn.Module):
     def __init__(self, context: BuildContext, config: MlpConfig, hidden_size: int, name: str) -> None:
         super().__init__()
         self._activation, self._gated, inner = config.activation, config.gated, config.inner_size
-        own, halves = context.ranks.share(inner, "columns of an MLP"), (1 + config.gated) // len(config.inputs)
+        own = share(inner, "columns of an MLP", context.ranks.rank, context.ranks.size)
+        halves = (1 + config.gated) // len(config.inputs)
         parts = {f"{name}.{part}": inner * halves for part in config.inputs}
         rows = dict.fromkeys(parts, tuple(scaled(own, 1, half * inner) for half in range(halves)))
         self.up = Linear(context, hidden_size, parts, config.bias, rows=rows)

@@ -1,7 +1,6 @@
 """The Mamba2 mixer, which holds its own pools of state."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,11 +65,9 @@ class MambaMixer(CachingLayer):
         super().__init__()
         self._context = context
         self._config = config
-        whole, ranks = config.cache_spec(context.cache), context.ranks
-        heads = ranks.share(config.num_heads, "Mamba heads")
-        groups = self._groups = ranks.share(config.num_groups, "Mamba groups", repeatable=True)
-        spec = self.spec = replace(whole, num_heads=length(heads), num_groups=length(groups))
-        self._group = spec.group
+        whole = config.cache_spec(context.cache)
+        spec, heads, groups = whole.of_rank(context.ranks.rank, context.ranks.size)
+        self.spec, self._group, self._groups = spec, spec.group, groups
         self._convolution = context.kernels.choose(CONVOLUTION, spec)
         self._scan = context.kernels.choose(SCAN, spec)
         self._norm = context.kernels.choose(GATED_NORM, spec)

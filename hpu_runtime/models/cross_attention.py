@@ -8,7 +8,6 @@ from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.piece import scaled
 from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Linear
-from hpu_runtime.models.heads import OwnHeads
 from hpu_runtime.models.pass_context import PassContext
 
 
@@ -17,7 +16,7 @@ class CrossAttention(nn.Module):
         super().__init__()
         self._size = size = config.head_dim
         query, key, value, output = (f"{name}.{part}" for part in (*config.inputs, config.output))
-        queries, keys, spec = OwnHeads.of(config.cache_spec(context.cache), context.ranks)
+        spec, queries, keys = config.cache_spec(context.cache).of_rank(context.ranks.rank, context.ranks.size)
         rows = {query: [scaled(queries, size)], key: [scaled(keys, size)], value: [scaled(keys, size)]}
         self.query = Linear(context, model.hidden_size, {query: config.num_heads * size}, config.qkv_bias, rows=rows)
         parts = dict.fromkeys((key, value), config.num_kv_heads * size)

@@ -11,7 +11,6 @@ from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Linear
 from hpu_runtime.layers.norm import RMSNorm
 from hpu_runtime.layers.rotary import Rotation
-from hpu_runtime.models.heads import OwnHeads
 from hpu_runtime.models.pass_context import PassContext
 
 _NORM_EPS = 1e-6  # the authors' code does not pass the model's own to these norms
@@ -41,7 +40,7 @@ class _Expander(Linear):
 class LatentAttention(nn.Module):
     def __init__(self, context: BuildContext, config: LatentAttentionConfig, model: ModelConfig, name: str) -> None:
         super().__init__()
-        heads, _, spec = OwnHeads.of(config.cache_spec(context.cache), context.ranks)
+        spec, heads, _ = config.cache_spec(context.cache).of_rank(context.ranks.rank, context.ranks.size)
         self._plain_dim, self._latent_dim, self._heads = config.plain_dim, config.latent_dim, spec.num_heads
         hidden, queries = model.hidden_size, config.num_heads * (config.plain_dim + config.rope.size)
         last = f"{name}.q_b_proj" if config.query_rank else f"{name}.q_proj"

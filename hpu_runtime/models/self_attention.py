@@ -10,14 +10,13 @@ from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import Linear
 from hpu_runtime.layers.norm import RMSNorm, make_norm
 from hpu_runtime.layers.rotary import Rotation
-from hpu_runtime.models.heads import OwnHeads
 from hpu_runtime.models.pass_context import PassContext
 
 
 class SelfAttention(nn.Module):
     def __init__(self, context: BuildContext, config: AttentionConfig, model: ModelConfig, name: str) -> None:
         super().__init__()
-        queries, keys, spec = OwnHeads.of(config.cache_spec(context.cache), context.ranks)
+        spec, queries, keys = config.cache_spec(context.cache).of_rank(context.ranks.rank, context.ranks.size)
         self._heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
         self._side_by_side = len(config.inputs) == 1
         self._temperature = config.temperature

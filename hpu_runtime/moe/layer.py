@@ -17,7 +17,7 @@ from hpu_runtime.layers.mlp import MLP
 from hpu_runtime.moe.choice import choose_experts
 from hpu_runtime.moe.routing import Routing, route
 from hpu_runtime.moe.spec import ExpertsSpec, ExpertWeights, Projection
-from hpu_runtime.quantization.fp8 import BLOCK, FP8
+from hpu_runtime.quantization.fp8 import FP8
 from hpu_runtime.quantization.source import Fp8Source
 
 # The spellings of published checkpoints, and of transformers 5. The first of each is assumed if none is found.
@@ -43,8 +43,8 @@ class _Routed(Loadable):
         router_dtype = torch.float32 if config.float32_router else None
         self.router = context.weight(spec.num_experts, spec.hidden_size, dtype=router_dtype)
         source = context.fp8_source(())
-        ragged = source and source.scheme.weights == "block" and (spec.hidden_size % BLOCK or spec.inner_size % BLOCK)
-        self._declare(None if ragged else source)  # as in `Linear`
+        fits = source and source.scheme.tiles(spec.hidden_size, spec.inner_size)
+        self._declare(source if fits else None)  # as in `Linear`
         self.bias = context.weight(spec.num_experts, dtype=torch.float32) if config.routing.correction_bias else None
 
     def _declare(self, source: Fp8Source | None) -> None:

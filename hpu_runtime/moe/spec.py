@@ -52,11 +52,7 @@ class ExpertsSpec:
                 )
         if self.quantized_input and self.scheme is None:
             raise InputError("quantized_input is set without a scheme; give an Fp8Scheme")
-        if (
-            self.scheme
-            and self.scheme.weights == "block"
-            and (self.hidden_size % fp8.BLOCK or self.inner_size % fp8.BLOCK)
-        ):
+        if self.scheme and not self.scheme.tiles(self.hidden_size, self.inner_size):
             raise InputError(f"block scales need sizes that are multiples of {fp8.BLOCK}; use channel scales")
 
     def __str__(self) -> str:

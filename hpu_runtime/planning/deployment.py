@@ -1,16 +1,14 @@
 """A model on some cards under some limits: all that a plan depends on, apart from the traffic."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphs import Limits
 from hpu_runtime.core.cache_layout import CacheLayout
-from hpu_runtime.core.cache_spec import AttentionSpec, CacheSpec, StateSpec
+from hpu_runtime.core.cache_spec import AttentionSpec, StateSpec
 from hpu_runtime.core.errors import InputError, require_choice, require_int
 from hpu_runtime.core.hardware import CARDS
 from hpu_runtime.core.json_file import JsonFile
-from hpu_runtime.core.piece import require_shareable
 from hpu_runtime.core.quantization_config import choose_quantization
 from hpu_runtime.core.roofline import Roofline
 from hpu_runtime.core.settings import Settings
@@ -60,7 +58,7 @@ class Deployment:
         self.prefix_caching = options.enable_prefix_caching
 
         length, triton = config.longest_request(options.max_model_len), card.has_triton and options.kernels != "static"
-        specs = [_shard(spec, self.cards) for spec in config.cache_specs(options.cache_format(length))]
+        specs = [spec.of_rank(0, self.cards)[0] for spec in config.cache_specs(options.cache_format(length))]
         spans = [0 if triton else spec.block_span for spec in specs if isinstance(spec, AttentionSpec)]
         recurrent = any(isinstance(spec, StateSpec) for spec in specs)
         self.limits = Limits(
@@ -118,14 +116,3 @@ class Deployment:
                 f"the cache holds {longest} tokens, fewer than max_model_len ({self.limits.max_model_len}); "
                 "lower max_model_len, or raise num_gpu_blocks_override or tensor_parallel_size"
             )
-
-
-def _shard(spec: CacheSpec, cards: int) -> CacheSpec:
-    require_shareable(spec.num_heads, cards, "heads")
-    shared = (
-        (spec.num_groups, "Mamba groups") if isinstance(spec, StateSpec) else (spec.num_kv_heads, "key-value heads")
-    )
-    require_shareable(shared[0], cards, shared[1], repeatable=True)
-    if isinstance(spec, StateSpec):
-        return replace(spec, num_heads=spec.num_heads // cards, num_groups=-(-spec.num_groups // cards))
-    return replace(spec, num_heads=spec.num_heads // cards, num_kv_heads=-(-spec.num_kv_heads // cards))

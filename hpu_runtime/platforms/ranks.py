@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpu_runtime.core.errors import InputError
-from hpu_runtime.core.piece import require_shareable
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,6 @@ class Ranks:
         if not dist.is_initialized():
             dist.init_process_group(backend)
         return cls(dist.get_rank(), size, flush)
-
-    def share(self, count: int, what: str, repeatable: bool = False) -> slice:
-        """This rank's equal part of `count` things."""
-        require_shareable(count, self.size, what, repeatable)
-        first = self.rank * count // self.size
-        return slice(first, first + max(count // self.size, 1))
 
     def sum(self, x: Tensor) -> Tensor:
         """In a graph. It may overwrite `x`."""

@@ -31,6 +31,10 @@ class Fp8Scheme:
             self.weights
         ]
 
+    def tiles(self, *sizes: int) -> bool:
+        """Whether a weight of these sizes has no partial block."""
+        return self.weights != "block" or not any(size % BLOCK for size in sizes)
+
     def activation_group(self, inputs: int) -> int:
         """How many of a token's values share a dynamic scale. No scale spans tokens, so none sees the filler."""
         return BLOCK if self.weights == "block" and self.activations == "dynamic" else inputs
