@@ -22,17 +22,22 @@ from hpu_runtime.attention.backend import (
 from hpu_runtime.attention.triton_kernels import WORK_FIELDS, decode_kernel, merge_kernel, prefill_kernel, write_kernel
 from hpu_runtime.core.arrays import padded, ramps
 from hpu_runtime.core.cache_spec import SPARE, AttentionSpec
+from hpu_runtime.core.step import Batch
 from hpu_runtime.platforms.interface import Platform
+from hpu_runtime.platforms.kernels import processors
 
 # A shorter piece of a decode row costs more to merge than it saves.
 _SHORTEST_PIECE = 128
+_KEYS_AN_ITEM = 256  # what starting and ending a prompt's item costs
+# Measured on an H100: a decoded key's cost beside a prompt's, and the share of processors that prompts get at least.
+_DECODED_KEY, _LEAST_SHARE = 0.7, 0.65
 
 
 @dataclass(frozen=True)
 class TritonAttentionMetadata:
     work: Tensor  # [items, WORK_FIELDS], in the order that the kernel loads them; an item of zeros does nothing
     block_list: Tensor  # each request's visible blocks, joined
-    items: Tensor | None = None  # prompts: how many items are in use
+    items: Tensor | None = None  # prompts: how many items are in use, and how many programs take them
     arrivals: Tensor | None = None  # decode: finished pieces of each row and head, 0 between launches
     first_pieces: Tensor | None = None  # decode of latents, in place of that: each row's, and their count
     alibi_slopes: Tensor | None = None
@@ -42,9 +47,20 @@ class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
     def __init__(self, spec: AttentionSpec, dtype: torch.dtype, platform: Platform) -> None:
         super().__init__(spec, dtype, platform)
         self._tile_rows = triton_tiles.prefill_tiles(spec, dtype, platform.device).rows
+        self._processors = processors(platform.device)
         self._tile_keys = triton_tiles.decode_tiles(spec, dtype, platform.device).keys
         self._pieces = triton_tiles.decode_pieces(spec, dtype, platform.device)
         self._programs, self._heads = triton_tiles.head_groups(spec, dtype, platform.device)
+
+    def host_arrays(self, batch: Batch, bucket: Bucket) -> dict[str, Ints]:
+        arrays = super().host_arrays(batch, bucket)
+        if bucket.prompt_tokens and bucket.decode_rows:
+            # The halves share the processors by the keys that each reads.
+            prompts, rows = (arrays[f"{half}.work"].reshape(-1, WORK_FIELDS.value) for half in ("prefill", "decode"))
+            own = prompts[:, 4].sum() + _KEYS_AN_ITEM * arrays["prefill.items"][0]
+            others = (rows[:, 4] - rows[:, 3]).sum() * _DECODED_KEY / (1 + self.spec.fp8)
+            arrays["prefill.items"][1] = math.ceil(self._processors * max(own / (own + others), _LEAST_SHARE))
+        return arrays
 
     def prefill_arrays(self, prompts: Requests, bucket: Bucket) -> dict[str, Ints]:
         group = self._heads
@@ -67,7 +83,7 @@ class TritonAttentionBuilder(UnpaddedBlocksBuilder[TritonAttentionMetadata]):
         return {
             # Longest first, so that the short ones fill the end.
             "work": padded(work[np.argsort(-stops, kind="stable")].ravel(), capacity * WORK_FIELDS.value),
-            "items": np.array([len(work)]),
+            "items": np.array([len(work), self._processors]),
             "block_list": np.append(block_list, SPARE),
         }
 
@@ -116,22 +132,25 @@ class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
     ) -> Tensor:
         query = _dense_tokens(query)
         out = query.new_empty(*query.shape[:2], self.spec.value_dim)
+        tiles, first = triton_tiles.prefill_tiles(self.spec, query.dtype, query.device), pass_.prompt_tokens
         if pass_.prefill is not None:
-            self._prefill(query, caches, out, pass_.prefill)
+            self._prefill(query, caches, out, pass_.prefill, tiles)
         if pass_.decode is not None:
-            self._decode(query[pass_.prompt_tokens :], caches, out[pass_.prompt_tokens :], pass_.decode)
+            self._decode(query[first:], caches, out[first:], pass_.decode, beside=first > 0 and tiles.specialized)
         return out
 
-    def _prefill(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:
+    def _prefill(
+        self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata, tiles: triton_tiles.Tiles
+    ) -> None:
         spec, shared = self.spec, self._shared_arguments()
-        tiles = triton_tiles.prefill_tiles(spec, query.dtype, query.device)
         if tiles.specialized:
             from hpu_runtime.attention import hopper_prefill
+            from hpu_runtime.platforms.hopper_ring import REGISTERS, tiles_of
 
-            hopper_prefill.prefill_kernel[(triton_tiles.processors(query.device),)](
-                query, *(hopper_prefill.tile_descriptor(cache, tiles.keys) for cache in caches), self.cache_scales, out,
-                meta.work, meta.items, meta.block_list, query.stride(0), *shared[:3],
-                spec.block_size, tiles.stages, num_warps=tiles.warps, maxnreg=hopper_prefill.REGISTERS,
+            hopper_prefill.prefill_kernel[(processors(query.device),)](
+                query, *(tiles_of(cache.flatten(1), tiles.keys, spec.head_dim) for cache in caches), self.cache_scales,
+                out, meta.work, meta.items, meta.block_list, query.stride(0), *shared[:3],
+                spec.block_size, tiles.stages, num_warps=tiles.warps, maxnreg=REGISTERS, launch_pdl=True,
             )  # fmt: skip
             return
         prefill_kernel[(len(meta.work) * shared[1],)](
@@ -140,14 +159,14 @@ class TritonAttentionImpl(AttentionImpl[TritonAttentionMetadata]):
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
 
-    def _decode(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata) -> None:
+    def _decode(self, query: Tensor, caches: Caches, out: Tensor, meta: TritonAttentionMetadata, beside: bool) -> None:
         spec, shared = self.spec, self._shared_arguments()
         tiles = triton_tiles.decode_tiles(spec, query.dtype, query.device)
         piece_outputs = query.new_empty((len(meta.work), spec.num_heads, spec.value_dim), dtype=torch.float32)
         piece_weights = piece_outputs.new_empty(piece_outputs.shape[:2])
         decode_kernel[(len(meta.work) * shared[1],)](
             query, *_both(caches), self.cache_scales, meta.alibi_slopes, out, piece_outputs, piece_weights,
-            meta.arrivals, meta.work, meta.block_list, query.stride(0), *shared, tiles.rows, tiles.keys,
+            meta.arrivals, meta.work, meta.block_list, query.stride(0), *shared, tiles.rows, tiles.keys, beside,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
         if meta.first_pieces is not None:

@@ -247,12 +247,15 @@ def decode_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    beside: tl.tensor,
 ) -> None:
+    """It may run `beside` a kernel that has awaited the same inputs. Its last program then awaits that one's end."""
     item = work + tl.program_id(0) // KV_HEADS * WORK_FIELDS
     kv_head = tl.program_id(0) % KV_HEADS
     pieces, row, first_piece = tl.load(item), tl.load(item + 1).to(tl.int64), tl.load(item + 2)
     start, stop, blocks = tl.load(item + 3), tl.load(item + 4), block_list + tl.load(item + 5)
-    await_inputs()
+    if tl.program_id(0) >= tl.where(beside, tl.num_programs(0) - 1, 0):
+        await_inputs()
     if pieces == 0:
         return
     heads, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]

@@ -7,10 +7,7 @@ import torch
 import triton
 
 from hpu_runtime.core.cache_spec import AttentionSpec
-from hpu_runtime.platforms.kernels import is_hopper
-
-# Gluon is experimental and changes between releases. These are the ones that our kernel has run on.
-_GLUON_RELEASES = ("3.6.",)
+from hpu_runtime.platforms.kernels import is_hopper, processors, runs_gluon
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ def prefill_tiles(spec: AttentionSpec, dtype: torch.dtype, device: torch.device)
         return Tiles(rows=64 if dtype.itemsize == 2 else 32, keys=32, warps=4, stages=2)
     whole_tiles = spec.block_size % 64 == 0 and spec.head_dim in (64, 128)
     plain = not (spec.block_span or spec.alibi)
-    if whole_tiles and plain and triton.__version__.startswith(_GLUON_RELEASES):
+    if whole_tiles and plain and runs_gluon(device):
         return Tiles(rows=128, keys=math.gcd(spec.block_size, 128), warps=4, stages=2, specialized=True)
     return Tiles(rows=128, keys=128, warps=8, stages=5)
 
@@ -63,10 +60,6 @@ def decode_tiles(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) 
     if not _tuned(dtype, device) or spec.head_dim > 128:
         return Tiles(rows, keys=32, warps=4, stages=2)
     return Tiles(rows, keys=64 if spec.fp8 else 32, warps=2, stages=5)
-
-
-def processors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
 def decode_pieces(spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> int:

@@ -201,6 +201,15 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+def runs_gluon(device: torch.device) -> bool:
+    """Gluon is experimental and changes between releases of Triton. Our kernels have run on this one."""
+    return is_hopper(device) and importlib.import_module("triton").__version__.startswith("3.6.")
+
+
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+
+
 def triton_objection(kernels: Kernels, case: object = None) -> str | None:
     name = kernels.platform.name
     interpreted = name == "cpu" and os.environ.get("TRITON_INTERPRET") == "1" and kernels.asked_for("triton")

@@ -142,6 +142,21 @@ def test_the_shapes_of_real_models(platform, kernels, block_size, form):
     rig.check(Bucket(192, 40, 2, 60), [(0, 601, 99), (1, 0, 70)], [(2, 899)], tolerance=tolerance)
 
 
+def test_both_halves_of_a_mixed_pass_are_whole_when_it_ends(platform):
+    """On an H100 they run at once, and here the prompt's half takes the longer."""
+    if platform.name != "cuda":
+        pytest.skip("only CUDA overlaps them")
+    lengths = [2048, *range(20, 1500, 50)]
+    rig = Rig(platform, "attention=triton", lengths, heads=(32, 8, 128), block_size=128, dtype=torch.bfloat16)
+    prompts, decodes = [(0, 0, 2048)], [(sequence, length - 1) for sequence, length in enumerate(lengths)][1:]
+    for row in decodes:
+        rig.preload(*row)
+    together = rig.run(Bucket(2048, 0, 32), prompts, decodes)
+    apart = rig.run(Bucket(2048), prompts) + rig.run(Bucket(0, 0, 32), decodes=decodes)
+    assert all(map(torch.equal, together, apart))
+    torch.testing.assert_close(together[0][-1:], rig.expected(0, 2047), atol=0.01, rtol=0)
+
+
 def test_replay_has_no_memory(platform, kernels):
     rig = Rig(platform, kernels, [30, 12])
     bucket = Bucket(32, 2)
