@@ -28,6 +28,9 @@ class StaticMatmul(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
+    def gated(self, x: Tensor, kind: str) -> Tensor | None:
+        return None
+
 
 def _packing_objection(kernels: Kernels, case: object) -> str | None:
     if not torch.backends.mkldnn.is_available() or not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
@@ -136,6 +139,10 @@ class Linear(Loadable):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.matmul(x)
+
+    def gated(self, x: Tensor, kind: str) -> Tensor | None:
+        """The activation of the result's first half times its second, if one kernel makes that for this input."""
+        return self.matmul.gated(x, kind) if isinstance(self.matmul, StaticMatmul) else None
 
     def of_activation(self, activate: Activate, x: Tensor, kind: str, gated: bool) -> Tensor:
         if self._source is None:

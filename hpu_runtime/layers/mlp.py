@@ -23,4 +23,6 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """This rank's term of the result."""
+        if self._gated and (inner := self.up.gated(x, self._activation)) is not None:
+            return self.down(inner)
         return self.down.of_activation(self._activate, self.up(x), self._activation, self._gated)

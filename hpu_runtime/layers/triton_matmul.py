@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hpu_runtime.layers.linear import StaticMatmul
-from hpu_runtime.platforms.kernels import is_hopper
+from hpu_runtime.platforms.kernels import is_hopper, runs_gluon
 from hpu_runtime.platforms.triton_overlap import await_inputs, overlapping, prefetch
 from hpu_runtime.quantization.fp8 import BLOCK
 
@@ -16,6 +16,13 @@ FEW_ROWS = 64
 class TritonMatmul(StaticMatmul):
     def forward(self, x: Tensor) -> Tensor:
         return _one_row(x, None, self.weight, None, self.bias, x.dtype) if len(x) == 1 else super().forward(x)
+
+    def gated(self, x: Tensor, kind: str) -> Tensor | None:
+        if self.bias is not None or not runs_gluon(x.device):
+            return None
+        from hpu_runtime.layers import hopper_gated
+
+        return hopper_gated.gated_matmul(x, self.weight, kind) if hopper_gated.pays(x, self.weight) else None
 
 
 def _one_row(

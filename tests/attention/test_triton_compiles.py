@@ -25,4 +25,11 @@ def test_every_triton_kernel_compiles_for_an_h100():
     experts = {"route_kernel", "sort_kernel", "matmul_kernel", "sum_kernel", "one_token_kernel", "_quantize_kernel"}
     mamba = {"convolve_prompts_kernel", "convolve_rows_kernel", "scan_kernel", "state_step_kernel", "gated_norm_kernel"}
     attention = {"write_kernel", "prefill_kernel", "decode_kernel", "merge_kernel"}
-    assert set(run.stdout.split()) == {*attention, *layers, *experts, *mamba, "prepare_kernel"}
+    # Gluon kernels are compiled only by the release of Triton that they were written for.
+    assert set(run.stdout.split()) - {"gated_matmul_kernel"} == {
+        *attention,
+        *layers,
+        *experts,
+        *mamba,
+        "prepare_kernel",
+    }

@@ -3,11 +3,16 @@
 import pytest
 import torch
 
+from hpu_runtime.core.cache_spec import CacheFormat
+from hpu_runtime.core.feed_forward_config import MlpConfig
 from hpu_runtime.layers.activation import ACTIVATE
+from hpu_runtime.layers.context import BuildContext
 from hpu_runtime.layers.linear import LINEAR
+from hpu_runtime.layers.mlp import MLP
 from hpu_runtime.layers.norm import NORM
 from hpu_runtime.layers.rotary import ROTARY
-from hpu_runtime.platforms.kernels import Kernels
+from hpu_runtime.loading.weights import load_weights
+from hpu_runtime.platforms.kernels import Kernels, runs_gluon
 
 
 @pytest.fixture
@@ -74,6 +79,33 @@ def test_activations_gated_and_plain(choose, randn, kind, formula):
     gate, up = x.cpu().double().chunk(2, dim=1)
     assert_close(choose(ACTIVATE)(x, kind, True), formula(gate) * up)
     assert_close(choose(ACTIVATE)(x, kind, False), formula(x.cpu().double()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(129, 72, 8500), (700, 1000, 3000), (1500, 12288, 1700)])
+def test_a_gated_matmul_in_one_kernel(platform, randn, dtype, rows, inputs, outputs):
+    if not runs_gluon(platform.device):
+        pytest.skip("needs a Hopper GPU")
+    from hpu_runtime.layers.hopper_gated import gated_matmul
+
+    x, weight = randn(rows, inputs).to(dtype), (randn(2 * outputs, inputs) * inputs**-0.5).to(dtype)
+    gate, up = (x.double() @ weight.double().T).chunk(2, dim=1)
+    actual = gated_matmul(x, weight, "silu").double()
+    torch.testing.assert_close(actual, gate / (1 + (-gate).exp()) * up, atol=1e-3, rtol=torch.finfo(dtype).eps)
+
+
+def test_a_wide_mlp_takes_that_kernel(platform, randn):
+    if not runs_gluon(platform.device):
+        pytest.skip("needs a Hopper GPU")
+    mlp = MLP(
+        BuildContext(Kernels(platform, torch.bfloat16), CacheFormat(16, 16)), MlpConfig(inner_size=8192), 64, "mlp"
+    )
+    load_weights(mlp, platform, None, False)
+    x = randn(1024, 64).bfloat16()
+    assert mlp.up.gated(x, "silu") is not None and mlp.up.gated(x[:64], "silu") is None
+    gate, up = (x.double() @ mlp.up.matmul.weight.double().T).chunk(2, dim=1)
+    expected = (gate / (1 + (-gate).exp()) * up) @ mlp.down.matmul.weight.double().T
+    assert (mlp(x) - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])

@@ -55,6 +55,7 @@ if __name__ == "__main__":
     compile_in_place_of_launching()
     layer.triton_objection = lambda kernels: None
     triton_tiles._tuned = lambda *_: True
+    triton_tiles.runs_gluon = lambda _: triton.__version__.startswith("3.6.")
 
     x, scores = torch.zeros(4, 4096, dtype=torch.bfloat16), torch.zeros(2, 128256)
     heads = x.view(4, 32, 128)
@@ -64,6 +65,10 @@ if __name__ == "__main__":
         triton_layers.activate(x, kind, gated=kind != "relu2")
     sample(scores.bfloat16(), torch.zeros(len(Field), 2), scores.int(), scores)
     activate_to_fp8(x, "silu", True, None)
+    if triton_tiles.runs_gluon(x.device):
+        from hpu_runtime.layers.hopper_gated import gated_matmul
+
+        gated_matmul(x, x, "silu")
     route(heads[:, 0], RoutingConfig(num_experts=128, top_k=8))
     triton_experts.triton_tiles.matmul_tiles = lambda *case: triton_experts.triton_tiles.Tiles(
         128, 128, 128, 8, 4, not case[-1], 64 * case[-1] or 32
