@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from hpu_runtime.moe import triton_tiles
 from hpu_runtime.moe.experts import Experts, Support, Workspace, WorkspaceShapes
 from hpu_runtime.moe.routing import Routing
-from hpu_runtime.moe.spec import ExpertWeights, Projection
+from hpu_runtime.moe.spec import ACTIVATIONS, ExpertWeights, Projection
 from hpu_runtime.moe.triton_kernels import matmul_kernel, sort_kernel, sum_kernel
 from hpu_runtime.moe.triton_one_token import one_token_kernel
 from hpu_runtime.platforms.kernels import triton_objection
@@ -87,6 +87,10 @@ class TritonExperts(SortingExperts):
         return self._sum(outputs, workspace["rows"], ids, routing.weights)
 
     @property
+    def _kind(self) -> str:
+        return ACTIVATIONS[self.spec.activation]
+
+    @property
     def _scales(self) -> str | None:
         return self.spec.scheme.weights if self.spec.scheme else None
 
@@ -97,11 +101,13 @@ class TritonExperts(SortingExperts):
         """The first projection takes no `factors`."""
         spec, first, outputs = self.spec, factors is None, out.shape[1]
         parts = 1 + spec.gated if first else spec.top_k
-        columns, depth, warps = triton_tiles.one_token_tiles(parts, x.shape[1])
+        scales = projection.input_scale
+        if x.shape[1] >= triton_tiles.LONG_INPUTS:  # then a launch costs less than quantising in every program
+            x, scales = self._narrowed(x, None, projection)
+        columns, depth = triton_tiles.one_token_tiles(parts, x, projection.weight)
         one_token_kernel[triton.cdiv(outputs, columns), len(out)](
-            x, projection.input_scale, projection.weight, projection.scale, out, ids, factors, spec.local_experts,
-            outputs, x.shape[1], parts, spec.activation if first else None, self._scales, columns, depth,
-            num_warps=warps,
+            x, scales, projection.weight, projection.scale, out, ids, factors, spec.local_experts,
+            outputs, x.shape[1], parts, self._kind if first else None, self._scales, columns, depth,
         )  # fmt: skip
 
     def _matmul(
@@ -126,7 +132,7 @@ class TritonExperts(SortingExperts):
             x_tiles = None if first else TensorDescriptor.from_tensor(x, [tiles.rows, depth])
         matmul_kernel[(row_tiles * triton.cdiv(outputs, tiles.width // parts),)](
             x, x_tiles, x_scales, weight, projection.scale, out, ends, tokens, row_tiles, spec.local_experts, outputs,
-            x.shape[1], parts, spec.activation if first else None, self._scales,
+            x.shape[1], parts, self._kind if first else None, self._scales,
             0 if x_scales is None else x_scales.shape[1], tiles.rows, tiles.tail_rows, tiles.width, depth,
             tiles.bulk_copies, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from hpu_runtime.layers.triton_layers import activation
 from hpu_runtime.platforms.triton_overlap import await_inputs, overlapping
 from hpu_runtime.quantization.fp8 import BLOCK
 
@@ -54,17 +55,6 @@ def _find_tile(ends: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl
     expert = tl.sum((tiles_so_far <= tile).to(tl.int32))
     start = tl.sum(tl.where(experts == expert, starts + (tile - tiles_so_far + tiles) * ROWS, 0))
     return expert, start, tl.sum(tl.where(experts == expert, stops, 0))
-
-
-@triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        result = gate * tl.sigmoid(gate) * up
-    elif ACTIVATION == "gelu":  # (1 + tanh z) / 2 is sigmoid(2z)
-        result = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
-    else:
-        result = tl.maximum(gate, 0.0) * gate
-    return result
 
 
 @triton.jit
@@ -122,11 +112,9 @@ def _multiply_tile(
         total = total * tl.load(x_scales + sources)[:, None] * tl.load(weight_scales + channels)[None, :]
     if PARTS == 2:
         gate, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
-        result = activate(gate, up, ACTIVATION)
-    elif ACTIVATION is not None:
-        result = activate(total, total, ACTIVATION)
+        result = activation(gate, ACTIVATION) * up
     else:
-        result = total
+        result = activation(total, ACTIVATION)
     columns = first_column + tl.arange(0, COLUMNS)
     written = (rows < stop)[:, None] & (columns < OUTPUTS)[None, :]
     tl.store(out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :], result, written)

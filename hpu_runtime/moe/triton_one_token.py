@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hpu_runtime.moe.triton_kernels import activate
+from hpu_runtime.layers.triton_layers import activation
 from hpu_runtime.platforms.triton_overlap import await_inputs, overlapping
 from hpu_runtime.quantization.triton_fp8 import dynamic_scale, narrow
 
@@ -11,7 +11,7 @@ from hpu_runtime.quantization.triton_fp8 import dynamic_scale, narrow
 @overlapping
 def one_token_kernel(
     x: tl.tensor,
-    static_scale: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
     out: tl.tensor,
@@ -29,31 +29,35 @@ def one_token_kernel(
     """A program computes a few outputs from several parts.
 
     With an ACTIVATION the parts are one expert's gate and up. Without, they are the chosen experts, which it sums.
+    An `x` in fp8 has a scale for each row. Another is quantised here if the weights are, under one scale or its own.
     """
     await_inputs()
     parts = tl.arange(0, triton.next_power_of_2(PARTS))[:, None, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :, None]
     depths = tl.arange(0, DEPTH)[None, None, :]
     part = tl.minimum(parts, PARTS - 1)
+    NARROW: tl.constexpr = x.dtype.element_ty.is_fp8()
     if ACTIVATION is None:
         expert, x = tl.load(ids + part), x + part * INPUTS
+        if NARROW:
+            x_scales += part
         channels = tl.minimum(expert, EXPERTS - 1).to(tl.int64) * OUTPUTS
     else:
         expert, out = tl.load(ids + tl.program_id(1)), out + tl.program_id(1) * OUTPUTS
         channels = (tl.minimum(expert, EXPERTS - 1).to(tl.int64) * PARTS + part) * OUTPUTS
     channels += tl.minimum(columns, OUTPUTS - 1)
     scale = 1.0
-    if static_scale is not None:
-        scale = tl.load(static_scale)
+    if x_scales is not None:
+        scale = tl.load(x_scales)
     elif SCALES is not None:
         everything = tl.arange(0, triton.next_power_of_2(INPUTS))[None, None, :]
         scale = dynamic_scale(tl.max(tl.abs(tl.load(x + everything, everything < INPUTS, 0.0)), 2, keep_dims=True))
     products = tl.zeros([parts.shape[0], COLUMNS, DEPTH], tl.float32)
     for depth in tl.range(0, INPUTS, DEPTH, loop_unroll_factor=2):
         inside = depths < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - depth)
-        weights = tl.load(weight + channels * INPUTS + depth + depths, inside, 0.0)
+        weights = tl.load(weight + channels * INPUTS + depth + depths, inside, 0.0, eviction_policy="evict_first")
         values = tl.load(x + depth + depths, inside, 0.0).to(tl.float32)
-        if SCALES is not None:
+        if SCALES is not None and not NARROW:
             values = narrow(values, scale).to(tl.float32)
         products += weights.to(tl.float32) * values
     totals = tl.sum(products, 2, keep_dims=True) * scale
@@ -63,6 +67,7 @@ def one_token_kernel(
         totals = tl.where((parts < PARTS) & (expert < EXPERTS), totals * tl.load(factors + part), 0.0)
         result = tl.sum(totals, 0, keep_dims=True)
     else:
-        gate = tl.sum(tl.where(parts == 0, totals, 0.0), 0, keep_dims=True)
-        result = activate(gate, tl.sum(tl.where(parts == 1, totals, 0.0), 0, keep_dims=True), ACTIVATION)
+        result = activation(tl.sum(tl.where(parts == 0, totals, 0.0), 0, keep_dims=True), ACTIVATION)
+        if PARTS == 2:
+            result *= tl.sum(tl.where(parts == 1, totals, 0.0), 0, keep_dims=True)
     tl.store(out + columns, result, columns < OUTPUTS)

@@ -27,14 +27,14 @@ _HOPPER = (
     (float("inf"), Tiles(128, 256, 128, 8, 4, bulk_copies=True, tail_rows=64)),
 )
 # Long weights do not stay in L2, so a popular expert's second tile of rows would read them again.
-_LONG_INPUTS, _LONG_TILES = 4096, {32: Tiles(64, 128, 256, 4, 4, tail_rows=16)}
+LONG_INPUTS, _LONG_TILES = 4096, {32: Tiles(64, 128, 256, 4, 4, tail_rows=16)}
 
 
 def matmul_tiles(rows_an_expert: float, x: torch.Tensor, block_scales: bool) -> Tiles:
     if not is_hopper(x.device) or x.element_size() > 2:
         return _PORTABLE
     tiles = next(tiles for most, tiles in _HOPPER if rows_an_expert <= most)
-    if x.shape[1] >= _LONG_INPUTS:
+    if x.shape[1] >= LONG_INPUTS:
         tiles = _LONG_TILES.get(tiles.rows, tiles)
     if x[0].nbytes % 16:
         return tiles._replace(bulk_copies=False)
@@ -42,11 +42,11 @@ def matmul_tiles(rows_an_expert: float, x: torch.Tensor, block_scales: bool) -> 
     return tiles._replace(depth_bytes=128, width=min(tiles.width, 128)) if block_scales else tiles
 
 
-def one_token_tiles(parts: int, inputs: int) -> tuple[int, int, int]:
-    """A program's outputs, the inputs of a step, and the warps."""
-    columns, elements = (32, 2**16) if triton.knobs.runtime.interpret else (4, 4096)  # it pays for each program
-    return (
-        columns,
-        min(max(elements // (columns * triton.next_power_of_2(parts)), 16), triton.next_power_of_2(inputs)),
-        4,
-    )
+def one_token_tiles(parts: int, x: torch.Tensor, weight: torch.Tensor) -> tuple[int, int]:
+    """A program's outputs, and the inputs of a step. Measured on an H100."""
+    # Many small programs stream best, but each widens an fp8 input anew, or even quantises it.
+    columns, elements = (1, 2048) if weight.element_size() > 1 else (2 if x.element_size() == 1 else 4, 4096)
+    if triton.knobs.runtime.interpret:  # it pays for each program
+        columns, elements = 32, 2**16
+    depth = max(elements // (columns * triton.next_power_of_2(parts)), 16)
+    return columns, min(depth, triton.next_power_of_2(x.shape[1]))

@@ -176,6 +176,11 @@ def test_fp8(build, weights, activations, tokens):
     check(build(replace(WIDE, scheme=Fp8Scheme(weights, activations))), tokens)
 
 
+@pytest.mark.parametrize("size", ["hidden_size", "inner_size"])
+def test_one_long_token_in_fp8(build, size):
+    check(build(replace(WIDE, scheme=Fp8Scheme("channel"), **{size: 4096})), 1)
+
+
 @pytest.mark.parametrize("weights", ["channel", "block"])
 def test_input_that_is_quantised_already(build, platform, weights):
     experts = build(replace(WIDE, scheme=Fp8Scheme(weights), quantized_input=True))
