@@ -1,11 +1,13 @@
 """Continuous batching: first come, first served, with chunked prefill, prefix caching and preemption."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from graphs import Bucket
 from hpu_runtime.core.cache_layout import CacheLayout
 from hpu_runtime.core.cache_spec import CacheSpec, StateSpec
 from hpu_runtime.core.step import NewRequest, Step
@@ -13,14 +15,19 @@ from hpu_runtime.engine.group_cache import GroupCache
 from hpu_runtime.engine.paged_cache import CrossCache, PagedCache
 from hpu_runtime.engine.request import Request
 from hpu_runtime.engine.state_cache import StateCache
+from hpu_runtime.engine.whole_buckets import prompt_budget
 
 Entries = list[tuple[int, int, int]]
 
 
 class Scheduler:
-    """At most one step may be in flight when the next is scheduled. `sizes` gives each cache group's usable ids."""
+    """At most one step may be in flight when the next is scheduled."""
 
-    def __init__(self, layout: CacheLayout, sizes: Mapping[str, int], prefix_caching: bool) -> None:
+    def __init__(
+        self, layout: CacheLayout, sizes: Mapping[str, int], prefix_caching: bool, buckets: Sequence[Bucket] = ()
+    ) -> None:
+        """`sizes` gives each cache group's usable ids. While requests queue, steps are cut to fill the `buckets`."""
+        self._mixed_buckets = [bucket for bucket in buckets if bucket.prompt_tokens and bucket.decode_rows]
         self._limits = layout.limits
         self._prefix_caching = prefix_caching
         self.caches = [self._cache(spec, sizes[group]) for group, spec in layout.specs.items()]
@@ -46,10 +53,11 @@ class Scheduler:
     def schedule(self) -> tuple[Step, dict[int, Request]]:
         """The next step, and the request in each of its rows."""
         entries: Entries = []
-        budget, self.preempted = self._limits.max_num_batched_tokens, 0
+        self.preempted = 0
         # These only wait for their last token, so their rows and blocks can serve others already.
         for request in [r for r in self._running.values() if len(r.token_ids) + r.in_flight >= r.max_length]:
             self._release(request)
+        budget = self._budget()
         for request in list(self._running.values()):
             if budget and request.row:
                 budget -= self._advance(request, budget, entries)
@@ -68,6 +76,16 @@ class Scheduler:
             cache.describe_step(rows.tolist(), fields)
         self._freed_rows = []
         return Step(rows, starts, counts, **fields), dict(self._running)
+
+    def _budget(self) -> int:
+        most = self._limits.max_num_batched_tokens
+        if not self._mixed_buckets or len(self._waiting) <= len(self._free_rows):
+            return most
+        counts = [len(each.token_ids) + each.in_flight - each.computed for each in self._running.values()]
+        rows, admitted = counts.count(1), islice(self._waiting, len(self._free_rows))
+        backlog = sum(counts) - rows + sum(len(each.token_ids) for each in admitted)
+        tokens = prompt_budget(self._mixed_buckets, rows, min(backlog, most - rows))
+        return rows + tokens if tokens else most
 
     def _cache(self, spec: CacheSpec, size: int) -> GroupCache:
         if isinstance(spec, StateSpec):

@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from graphs import Limits
+from graphs import Bucket, Limits
 from hpu_runtime import SamplingParams
 from hpu_runtime.core.cache_layout import CacheLayout
 from hpu_runtime.core.cache_spec import AttentionSpec, StateSpec
@@ -90,7 +90,8 @@ def simulate(seed, forms):
     limits = Limits(40, int(random.integers(1, 7)), int(random.integers(1, 50)), int(random.integers(2, 9)))
     layout = make_layout(forms, limits)
     sizes = layout.sizes(layout.one_request_blocks + int(random.integers(0, 8)), int(random.integers(1, 12)))
-    scheduler, device = Scheduler(layout, sizes, prefix_caching=seed % 4 > 0), Device(layout, sizes)
+    buckets = [Bucket(tokens, 0, rows) for tokens in (2, 13) for rows in range(1, 7) if seed % 3 == 0]
+    scheduler, device = Scheduler(layout, sizes, seed % 4 > 0, buckets), Device(layout, sizes)
     stems = random.integers(1, 23, (3, 30)).tolist()
     prompts = [stems[random.integers(3)][: random.integers(1, 30)] for _ in range(25)]
     requests = [Request(list(p), len(p), int(random.integers(len(p) + 1, 41)), SamplingParams()) for p in prompts]
@@ -137,6 +138,28 @@ def serve(scheduler, prompts, new_tokens=1):
             request.token_ids += [1] * request.in_flight
             request.in_flight = 0
     return requests
+
+
+def prompt_tokens_beside_decodes(queued, sizes):
+    """Seven rows decode while a prompt of 300 tokens arrives, with others behind it."""
+    layout = make_layout(["full"], Limits(400, 8, 512, 16))
+    scheduler = Scheduler(layout, layout.sizes(200, 0), False, [Bucket(size, 0, 8) for size in sizes])
+    counts = []
+    for lengths in ([1] * 7, [300] * (1 + queued), *[[]] * 4):
+        for length in lengths:
+            scheduler.add(Request([1] * length, length, 400, SamplingParams()))
+        step, running = scheduler.schedule()
+        for request in running.values():
+            request.token_ids += [1] * request.in_flight
+            request.in_flight = 0
+        counts.append(int(step.counts[step.counts > 1].sum()))
+    return counts[1:]
+
+
+def test_steps_are_cut_to_fill_mixed_buckets_only_while_requests_queue():
+    assert prompt_tokens_beside_decodes(1, [32, 128]) == [128, 128, 32, 12, 0]
+    assert prompt_tokens_beside_decodes(0, [32, 128]) == [300, 0, 0, 0, 0]
+    assert prompt_tokens_beside_decodes(1, [32]) == [300, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("forms", [["state"], ["state", "full"]])
