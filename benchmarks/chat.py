@@ -8,7 +8,6 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,14 +16,13 @@ from benchmarks.table import print_table
 MODEL = "llama-3.1-8b"
 SAMPLING = {"temperature": 0.8, "top_p": 0.9}
 _CACHES = "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
-_FITTED_GRAPHS = 96
 Lengths = tuple[list[int], list[int]]
 
 
-def serve(name: str, folder: str, launched: float, lengths: Lengths | None, **settings: Any) -> dict[str, float]:
+def serve(name: str, folder: str, launched: float, lengths: Lengths | None) -> dict[str, float]:
     from benchmarks.engines import Engine
 
-    engine = Engine(name, folder, **settings)
+    engine = Engine(name, folder)
     list(engine.stream([128], [1], **SAMPLING))
     figures = {"first token": time.time() - launched}
     if lengths:
@@ -39,56 +37,48 @@ def serve(name: str, folder: str, launched: float, lengths: Lengths | None, **se
     return figures
 
 
-def in_new_process(name: str, folder: str, lengths: Lengths | None, **settings: Any) -> dict[str, float]:
+def in_new_process(name: str, folder: str, lengths: Lengths | None) -> dict[str, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        figures = pool.submit(serve, name, folder, time.time(), lengths, **settings).result()
+        figures = pool.submit(serve, name, folder, time.time(), lengths).result()
     print(name, figures, file=sys.stderr, flush=True)
     return figures
 
 
+def start_row(case: str, *runs: dict[str, float]) -> dict[str, object]:
+    theirs, own = (run["first token"] for run in runs)
+    return {"Seconds to the first token": f"Start-up, {case}", "vLLM": theirs, "Ours": own, "vLLM / ours": theirs / own}
+
+
 def main() -> None:
     # Imported here, so that a timed process loads only its own engine.
-    from benchmarks.engines import ENGINES, LIMITS, PEERS, write_config
+    from benchmarks.engines import LIMITS, PEERS, write_config
     from benchmarks.gpu import card_name
     from benchmarks.plans import halves
-    from hpu_runtime.planning import Deployment, fit_plan
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, help="A plan is fitted to its first half; its second is replayed.")
+    parser.add_argument("trace", type=Path, help="Its second half is replayed.")
     parser.add_argument("--requests", type=int, default=1000)
-    parser.add_argument("--engines", nargs="+", default=list(PEERS), choices=PEERS)
+    parser.add_argument("--engine", default="triton", choices=PEERS)
+    parser.add_argument("--start-up", action="store_true", help="Also report start-up, cold and with warm caches.")
     options = parser.parse_args()
-    seen, unseen = halves(options.trace)
-    requests = unseen.sample(options.requests, LIMITS["max_model_len"])[0]
+    requests = halves(options.trace)[1].sample(options.requests, LIMITS["max_model_len"])[0]
     lengths = [each.prompt_length for each in requests], [each.output_length for each in requests]
-    starts, chats = [], []
-    for ours in options.engines:
-        cold, warm, deployment = {}, {}, Deployment(preset=MODEL, hardware="h100", **LIMITS, **ENGINES[ours])
-        with tempfile.TemporaryDirectory() as folder:
-            write_config(MODEL, folder)
-            for name in (PEERS[ours], ours):
-                os.environ.update({cache: f"{folder}/{name}/{cache}" for cache in _CACHES})
-                cold[name], warm[name] = in_new_process(name, folder, None), in_new_process(name, folder, lengths)
-            fitted = in_new_process(ours, folder, lengths, plan=fit_plan(deployment, seen, max_graphs=_FITTED_GRAPHS))
-        for case, runs in (("cold", cold), ("warm caches", warm)):
-            theirs, own = (each["first token"] for each in runs.values())
-            starts.append(
-                {
-                    "Seconds to the first token": f"Start-up, {case}, {ours}",
-                    "vLLM": theirs,
-                    "Ours": own,
-                    "vLLM / ours": theirs / own,
-                }
-            )
-        peer = warm[PEERS[ours]]
-        for case, run in (("default plan", warm[ours]), (f"{_FITTED_GRAPHS} fitted graphs", fitted)):
-            row = {"Case": f"Chat, {case}, {ours}", "vLLM's tokens/s": peer["tokens/s"], "Ours": run["tokens/s"]}
-            gaps = {"vLLM's p99, ms": peer["p99"], "Our p99, ms": run["p99"]}
-            chats.append(row | gaps | {"vLLM / ours, in time": run["tokens/s"] / peer["tokens/s"]})
+    cold, warm = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(MODEL, folder)
+        for name in (PEERS[options.engine], options.engine):
+            os.environ.update({cache: f"{folder}/{name}/{cache}" for cache in _CACHES})
+            cold.append(in_new_process(name, folder, lengths))
+            if options.start_up:
+                warm.append(in_new_process(name, folder, None))
+    peer, own = cold
+    speeds = {"Case": f"Chat, {options.engine}", "vLLM's tokens/s": peer["tokens/s"], "Ours": own["tokens/s"]}
+    gaps = {"vLLM's p99, ms": peer["p99"], "Our p99, ms": own["p99"]}
     print(f"{card_name()}.\n")
-    print_table(chats)
-    print()
-    print_table(starts)
+    print_table([speeds | gaps | {"vLLM / ours, in time": own["tokens/s"] / peer["tokens/s"]}])
+    if options.start_up:
+        print()
+        print_table([start_row("cold", *cold), start_row("warm caches", *warm)])
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Whole decode steps and prefills with random weights, beside vLLM's engine. Needs an H100."""
 
 import argparse
+import os
+import shutil
 import statistics
 import sys
-import tempfile
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -36,13 +39,33 @@ CASES = {
 }
 
 
+def config_folder(model: str) -> str:
+    """The same in every run, because vLLM's cache of compiled code goes by the model's path."""
+    folder = Path.home() / ".cache" / "hpu-runtime-benchmarks" / model
+    folder.mkdir(parents=True, exist_ok=True)
+    write_config(model, str(folder))
+    return str(folder)
+
+
 def start(name: str, folder: str, cases: Cases) -> Engine:
     rows = max(batch for batch, _ in cases.shapes)
     if name not in PEERS.values():
         return Engine(name, folder, max_num_seqs=rows, num_gpu_blocks_override=cases.blocks)
+    lend_expert_tiles(folder)
     # With the cache's size given, the share only has to be free.
-    memory = {"kv_cache_memory_bytes": cases.peer_cache_gib * 2**30, "gpu_memory_utilization": 0.45}
-    return Engine(name, folder, max_num_seqs=rows, **memory)
+    memory = {"kv_cache_memory_bytes": cases.peer_cache_gib * 2**30, "gpu_memory_utilization": 0.1}
+    # By default it has no graph above 512 tokens, and a quick prefill then waits for the host.
+    graphs = {"cudagraph_capture_sizes": [size for size in (1, 64, 256) if size <= rows] + [2048]}
+    return Engine(name, folder, max_num_seqs=rows, compilation_config=graphs, **memory)
+
+
+def lend_expert_tiles(folder: str) -> None:
+    """Where vLLM has tuned its experts for an H200 alone, those tiles beat its defaults on an H100."""
+    card = torch.cuda.get_device_name().replace(" ", "_")
+    for tuned in Path(find_spec("vllm").origin).parent.glob("model_executor/layers/fused_moe/configs/*_H200.json"):
+        if not tuned.with_name(name := tuned.name.replace("NVIDIA_H200", card)).exists():
+            shutil.copy(tuned, Path(folder, name))
+    os.environ["VLLM_TUNED_CONFIG_FOLDER"] = folder
 
 
 def measure(engines: dict[str, Engine], cases: Cases, rounds: int) -> dict[str, list[float]]:
@@ -97,19 +120,18 @@ def main() -> None:
     options = parser.parse_args()
     cases, ceilings, engines, results, profiles = CASES[options.model], Ceilings.measure(), {}, {}, []
     torch.cuda.empty_cache()
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(options.model, folder)
-        names = [name for name in ENGINES if name in options.engines]
-        for name, following in zip(names, [*names[1:], ""], strict=True):
-            engines[name] = start(name, folder, cases)
-            if cases.two_fit and PEERS.get(following) == name:
-                continue
-            results |= measure(engines, cases, 1 if name == "static" else options.rounds)
-            print(results, file=sys.stderr, flush=True)
-            if name in options.profile:
-                profiles += [profile_row(name, engines[name], shape) for shape in cases.shapes]
-            while engines:
-                engines.popitem()[1].close()
+    folder = config_folder(options.model)
+    names = [name for name in ENGINES if name in options.engines]
+    for name, following in zip(names, [*names[1:], ""], strict=True):
+        engines[name] = start(name, folder, cases)
+        if cases.two_fit and PEERS.get(following) == name:
+            continue
+        results |= measure(engines, cases, 1 if name == "static" else options.rounds)
+        print(results, file=sys.stderr, flush=True)
+        if name in options.profile:
+            profiles += [profile_row(name, engines[name], shape) for shape in cases.shapes]
+        while engines:
+            engines.popitem()[1].close()
     results["floor"] = [floor(options.model, ceilings, *shape) for shape in cases.shapes]
     columns = {name: np.array(seconds) * 1e3 for name, seconds in results.items()}
     columns |= {f"{a} / {b}": columns[a] / columns[b] for a, b in _RATIOS if a in columns and b in columns}
