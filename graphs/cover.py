@@ -71,7 +71,8 @@ class _Line:
         return self.edges[1:].searchsorted(position, "right")
 
 
-def _prompt_room(bucket: Bucket, limits: Limits) -> tuple[int, int, int, int]:
+def prompt_room(bucket: Bucket, limits: Limits) -> tuple[int, int, int, int]:
+    """For tokens, chunks, blocks and scan chunks."""
     prompts = min(bucket.prompts, limits.max_prompts or bucket.prompts)
     return (
         bucket.prompt_tokens,
@@ -97,7 +98,7 @@ class Coverer:
         self._no_rebates: Floats = np.zeros(len(plan))
         self._beam_width = max(1, min(_BEAM_WIDTH, _BEAM_OPTIONS // len(plan)))
         self._cheapest_first = sorted((cost.bucket(b), i, b) for i, b in enumerate(plan.buckets) if b.decode_rows)
-        self._prompt_room = np.array([_prompt_room(bucket, limits) for bucket in plan.buckets]).T
+        self._prompt_room = np.array([prompt_room(bucket, limits) for bucket in plan.buckets]).T
         self._decode_room = np.array([(b.decode_rows, b.decode_rows, b.decode_blocks, 0) for b in plan.buckets]).T
 
     def cover(

@@ -1,11 +1,12 @@
 """The time to cover one phase of many steps at once, which lets a planner try thousands of buckets."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial, reduce
 
 import numpy as np
 
-from graphs.bucket import Floats, Ints, Limits
+from graphs.bucket import Bucket, Floats, Ints, Limits
+from graphs.cover import prompt_room, scan_edges
 from graphs.steps import Sample
 
 _PROMPT_STOPS = 32  # to a full step
@@ -17,54 +18,64 @@ _KEPT_ROOMS = 256
 Room = tuple[int, int]  # one half of a bucket: its tokens or rows, and their blocks
 
 
-class _Index:
-    """Searches many ascending columns at once, by a table. Values too large for it are rounded to the safe side."""
+class _Measure:
+    """Something that a pass holds only so much of. One from stop `i` to stop `j` takes `after[j] - before[i]`."""
 
-    def __init__(self, columns: Ints) -> None:
-        self._unit = int(columns.max()) // _TABLE_WIDTH + 1
-        columns = -(-columns // self._unit)
-        self._most = int(columns.max())
-        spans = np.diff(columns, axis=0, prepend=0, append=self._most + 1).T
-        self._table = np.tile(np.arange(-1, len(columns), dtype=np.int8), len(spans)).repeat(spans.ravel())
-        self._offsets = np.arange(len(spans)) * (self._most + 1)
+    def __init__(self, before: Ints, after: Ints) -> None:
+        self.before, self.after = before, after
+        self._most, self._columns = int(after.max()), np.arange(after.shape[1])
+        self._table = None
+        if self._most < _TABLE_WIDTH:  # looking up is several times as quick as comparing
+            spans = np.diff(after, axis=0, prepend=0, append=self._most + 1).T
+            self._table = np.tile(np.arange(-1, len(after), dtype=np.int8), len(spans)).repeat(spans.ravel())
 
-    def last_within(self, bounds: Ints) -> Ints:
-        """In each column, the last index whose value is at most that column's `bounds`; -1 if none is."""
-        found = self._table.take((bounds // self._unit).clip(0, self._most) + self._offsets)
-        return np.where(bounds < 0, -1, found).astype(np.int64)
+    def reach(self, starts: Ints, room: Ints | int) -> Ints:
+        """In each step, the last stop that a pass from `starts` has `room` for."""
+        bounds = self.before[starts, self._columns] + room
+        if self._table is None:
+            last = sum((each <= bounds for each in self.after), np.int8(-1))
+        else:
+            last = self._table.take(bounds.clip(0, self._most) + self._columns * (self._most + 1))
+        return np.where(bounds < 0, starts, np.maximum(starts, last))
 
 
 class Lines:
     """Each step's work is laid end to end, as in covering, but can be cut only at a few stops.
 
-    Arrays are [stop, step]. A pass from stop `i` to stop `j` lists `after[j] - before[i]` blocks.
+    Arrays are [stop, step].
     """
 
-    def __init__(self, sample: Sample, stops: dict[int, Ints]) -> None:
-        """The `stops` of each step that has this phase are three rows: their places, `before` and `after`."""
-        depth = np.arange(max(each.shape[1] for each in stops.values()))
-        padded = np.array([each.take(depth, axis=1, mode="clip") for each in stops.values()])
+    def __init__(self, sample: Sample, stops: dict[int, Ints], rooms: Callable[[int], Sequence[int]]) -> None:
+        """The `stops` of each step that has this phase are [measure, before and after, stop].
+
+        Blocks are the first measure, and tokens or rows the second. A bucket's size gives its `rooms` for all but
+        the first.
+        """
+        depth = np.arange(max(each.shape[2] for each in stops.values()))
+        padded = np.array([each.take(depth, axis=2, mode="clip") for each in stops.values()])
         self.steps, self.columns = np.array(list(stops)), np.arange(len(stops))
-        self._places, self._before, after = np.ascontiguousarray(padded.transpose(1, 2, 0))
-        self.sizes, self.blocks = self._places[-1], after[-1]
+        measures = [_Measure(*each) for each in np.ascontiguousarray(padded.transpose(1, 2, 3, 0))]
+        self._by_blocks, *self._by_size = measures
+        self._rooms = cache(rooms)
+        self._places = self._by_size[0].after
+        self.sizes, self.blocks = self._places[-1], self._by_blocks.after[-1]
         self.shares = (sample.weights * sample.seconds)[self.steps]  # of all time
         self.firsts = np.zeros_like(self.columns)
         # Where a pass can first begin free of the first chunk's context.
-        self.second_chunks = (np.diff(self._before, axis=0) > 0).argmax(0) + 1
+        self.second_chunks = (np.diff(self._by_blocks.before, axis=0) > 0).argmax(0) + 1
         self._unserved = sample.seconds[self.steps] * _UNSERVED * (self._places < self.sizes)
-        self._by_size, self._by_blocks = _Index(self._places), _Index(after)
         self._ends = lru_cache(_KEPT_ROOMS)(self._ends_from_each_stop)
         self.times = lru_cache(4)(self._times)
 
     @classmethod
     def of_prompts(cls, sample: Sample, limits: Limits) -> "Lines":
-        steps = enumerate(sample.steps)
-        return cls(sample, {i: _prompt_stops(np.array(step.chunks), limits) for i, step in steps if step.chunks})
+        stops = {i: _prompt_stops(np.array(step.chunks), limits) for i, step in enumerate(sample.steps) if step.chunks}
+        return cls(sample, stops, partial(_prompt_rooms, limits))
 
     @classmethod
     def of_decodes(cls, sample: Sample) -> "Lines":
-        steps = enumerate(sample.steps)
-        return cls(sample, {i: _decode_stops(step.rows, step.blocks) for i, step in steps if step.rows})
+        stops = {i: _decode_stops(step.rows, step.blocks) for i, step in enumerate(sample.steps) if step.rows}
+        return cls(sample, stops, lambda rows: (rows,))
 
     def first_ends(self, rooms: Sequence[Room]) -> Ints:
         """[room, step]: the stop that a first pass reaches."""
@@ -82,9 +93,8 @@ class Lines:
 
     def after_each(self, after: Floats, starts: Ints, sizes: Ints, blocks: Ints) -> Floats:
         """[size, blocks, step]: the entry of `after`, which never rises, at the end of a pass from `starts`."""
-        by_size, by_blocks = (
-            after.take(self._flat(ends)) for ends in self._reach(starts, sizes[:, None], blocks[:, None])
-        )
+        rooms = np.array([self._rooms(size) for size in sizes.tolist()]).T[..., None]
+        by_size, by_blocks = (after.take(self._flat(ends)) for ends in self._reach(starts, rooms, blocks[:, None]))
         return np.maximum(by_size[:, None], by_blocks)
 
     def _times(self, buckets: tuple[tuple[Room, float], ...]) -> Floats:
@@ -97,20 +107,26 @@ class Lines:
             np.minimum(ahead[stop:], times[stop], out=ahead[stop:])  # a pass need not be filled
         return times
 
-    def _reach(self, starts: Ints, sizes: Ints | int, blocks: Ints | int) -> tuple[Ints, Ints]:
-        """The last stop that the room for tokens or rows allows, and the last that the room for blocks does."""
-        by_size = self._by_size.last_within(self._places[starts, self.columns] + sizes)
-        by_blocks = self._by_blocks.last_within(self._before[starts, self.columns] + blocks)
-        return np.maximum(starts, by_size), np.maximum(starts, by_blocks)
+    def _reach(self, starts: Ints, rooms: Sequence[int] | Ints, blocks: Ints | int) -> tuple[Ints, Ints]:
+        """The last stop that the `rooms` of a bucket's size allow, and the last that its room for blocks does."""
+        by_size = (measure.reach(starts, room) for measure, room in zip(self._by_size, rooms, strict=True))
+        return reduce(np.minimum, by_size), self._by_blocks.reach(starts, blocks)
 
     def _ends_from_each_stop(self, room: Room) -> Ints:
-        return self._flat(np.minimum(*self._reach(np.arange(len(self._places))[:, None], *room))).astype(np.int32)
+        ends = self._reach(np.arange(len(self._places))[:, None], self._rooms(room[0]), room[1])
+        return self._flat(np.minimum(*ends)).astype(np.int32)
 
     def _flat(self, stops: Ints) -> Ints:
         return stops * len(self.steps) + self.columns
 
 
+def _prompt_rooms(limits: Limits, tokens: int) -> tuple[int, ...]:
+    _, chunks, _, scans = prompt_room(Bucket(max(tokens, 1)), limits)
+    return (tokens, chunks, scans) if limits.scan_chunk else (tokens, chunks)
+
+
 def _prompt_stops(chunks: Ints, limits: Limits) -> Ints:
+    """With the measures: blocks, tokens, chunks, and scan chunks if there are any."""
     lengths, contexts = chunks.T
     stride = -(-limits.max_num_batched_tokens // _PROMPT_STOPS)
     edges, listed = np.append(0, lengths.cumsum()), np.append(0, limits.listed_blocks(contexts).cumsum())
@@ -120,10 +136,18 @@ def _prompt_stops(chunks: Ints, limits: Limits) -> Ints:
     chunk = edges[1:-1].searchsorted(places, "right")
     # What an earlier pass took from a chunk is cached context by now.
     before = listed[chunk + 1] - limits.listed_blocks(contexts[chunk] + places - edges[chunk])
-    return np.array((places, before, listed[edges.searchsorted(places)]))
+    measures = [(before, listed[edges.searchsorted(places)]), (places, places), _pieces(edges, places)]
+    if limits.scan_chunk:
+        measures.append(_pieces(scan_edges(lengths, contexts, limits.scan_chunk, edges), places))
+    return np.array(measures)
+
+
+def _pieces(edges: Ints, places: Ints) -> tuple[Ints, Ints]:
+    """Of the pieces between `edges`, how many have ended at each place, and how many have begun."""
+    return edges.searchsorted(places, "right") - 1, edges.searchsorted(places)
 
 
 def _decode_stops(rows: int, blocks: int) -> Ints:
     """The rows are taken to be equally long."""
     places = np.arange(_DECODE_STOPS + 1) * rows // _DECODE_STOPS
-    return np.array((places, places * blocks // rows, places * blocks // rows))
+    return np.array([(places * blocks // rows,) * 2, (places, places)])

@@ -28,10 +28,16 @@ def trial(buckets):
     return Trial(Workload(Sample(STEPS, ones, ones), LIMITS, COST), buckets)
 
 
-def covered_seconds(plan, step):
+def tried_seconds(plan, step, limits):
+    steps = [step, StepShape(((1, 0),), 1, 0)]  # a sample has both phases, as the prior does
+    sample = Sample(steps, np.full(2, 100, np.float32), np.array([1, 0], np.float32))
+    return Trial(Workload(sample, limits, COST), plan.buckets).total
+
+
+def covered_seconds(plan, step, limits=LIMITS):
     lengths, contexts = np.array(step.chunks, int).reshape(-1, 2).T
-    decodes = np.full(step.rows, step.blocks * 128 // max(1, step.rows))
-    return sum(COST.bucket(part.bucket) for part in Coverer(plan, LIMITS, COST).cover(lengths, contexts, decodes))
+    decodes = np.full(step.rows, step.blocks * limits.block_size // max(1, step.rows))
+    return sum(COST.bucket(part.bucket) for part in Coverer(plan, limits, COST).cover(lengths, contexts, decodes))
 
 
 def traffic(*steps):
@@ -44,6 +50,37 @@ def traffic(*steps):
 def test_a_trial_takes_the_time_that_covering_does(more):
     plan = Plan(BUCKETS + more)
     assert trial(plan.buckets).total == pytest.approx(sum(covered_seconds(plan, step) for step in STEPS), rel=1e-5)
+
+
+@pytest.mark.parametrize("rule", [{}, {"block_span": 0}, {"block_span": 3}, {"scan_chunk": 4}, {"max_prompts": 2}])
+def test_a_trial_and_covering_agree_on_random_steps(rule):
+    """These limits are so small that a trial can cut anywhere. Covering seldom misses the best cuts."""
+    limits, random, ratios = Limits(64, 16, 32, 4, **rule), np.random.default_rng(0), []
+    longest = limits.longest_request_blocks
+
+    def draw(least, most):
+        return int(random.integers(least, most + 1))
+
+    for _ in range(60):
+        buckets = [Bucket(draw(1, 8), longest), *(Bucket(draw(1, 32), draw(0, longest)) for _ in range(3))]
+        buckets += [Bucket(0, 0, draw(1, 16), draw(1, 8) * longest) for _ in range(3)]
+        count, rows = draw(1, 8), draw(0, 16)
+        chunks = tuple((draw(1, 32 // count), draw(0, 1) * draw(0, 32)) for _ in range(count))
+        plan, step = Plan(buckets), StepShape(chunks, rows, rows * int(limits.listed_blocks(draw(1, 64))))
+        ratios.append(tried_seconds(plan, step, limits) / covered_seconds(plan, step, limits))
+    assert max(ratios) < 1 + 1e-5
+    assert sum(ratio < 1 - 1e-5 for ratio in ratios) <= 1
+
+
+@pytest.mark.parametrize("step", [StepShape(((32768, 0),), 0, 0), StepShape((), 1, 32768)])
+def test_a_large_step_fits_a_bucket_of_its_own_size(step):
+    limits, plan = Limits(2**19, 1, 32768, 16), Plan([Bucket(32768, 32768), Bucket(0, 0, 1, 32768)])
+    assert tried_seconds(plan, step, limits) == pytest.approx(covered_seconds(plan, step, limits), rel=1e-5)
+
+
+def test_many_short_prompts_get_a_bucket_that_packs_so_many():
+    step = StepShape(((8, 0),) * 32, 0, 0)
+    assert covered_seconds(fit_plan(LIMITS, COST, 4, traffic(step)), step) <= 1.01 * COST.bucket(Bucket(512))
 
 
 @pytest.mark.parametrize("new", [Bucket(1504), Bucket(480, 8), Bucket(0, 0, 32, 256), Bucket(1000, 0, 16, 128)])
