@@ -9,13 +9,14 @@ from graphs.cost import CostModel
 from graphs.plan import Plan, PlanError
 from graphs.refine import refine
 from graphs.search import UNSERVED, Phase, choose
-from graphs.shapes import Grid, Shapes, most_decode_blocks
+from graphs.shapes import Grid, Shapes, most_decode_blocks, prior_weights
 from graphs.steps import Sample
 
-_DECODE_SHARE = 0.6  # of the prior's time
 _MIXED_SHARE = 0.25  # the most of the budget
 _PROMPT_CHANCE = 0.5  # that a step with a full batch of decodes also has a prompt
 _MOST_CUTS = 4
+# In place of the shape that a pass leaves. They index the last two entries of `_Cutting.times`.
+_STUCK, _DONE = -2, -1
 
 
 def default_plan(limits: Limits, cost: CostModel, max_graphs: int, mixed: bool = False) -> Plan:
@@ -24,7 +25,7 @@ def default_plan(limits: Limits, cost: CostModel, max_graphs: int, mixed: bool =
     Every start of an engine waits for it, so it is drawn from a coarse grid.
     """
     require_budget(max_graphs)
-    grids = Grid.of_prompts(limits, False), Grid.of_decodes(limits, False)
+    grids = Grid.of_prompts(limits, fine=False), Grid.of_decodes(limits, fine=False)
     prompt_weights, decode_weights = prior_weights(grids, limits, cost)
     prompts = _Prompts(grids[0], prompt_weights, limits, cost)
     decodes = _Decodes(grids[1], decode_weights, limits, cost)
@@ -55,21 +56,12 @@ def require_budget(max_graphs: int) -> None:
         raise PlanError(f"max_graphs is {max_graphs}, but prompts and decodes need a graph each; use 2 or more")
 
 
-def prior_weights(grids: tuple[Grid, Grid], limits: Limits, cost: CostModel) -> tuple[Floats, Floats]:
-    """How often each prompt shape and each decode shape occurs in a second of unpadded work."""
-    prompts, decodes = grids
-    return (
-        prompts.prompt_prior() / cost.seconds(prompts.sizes, prompts.blocks, 0, 0) * (1 - _DECODE_SHARE),
-        decodes.decode_prior(limits) / cost.seconds(0, 0, decodes.sizes, decodes.blocks) * _DECODE_SHARE,
-    )
-
-
 class _Cutting(Phase):
     """A phase whose shapes may be cut: a pass takes what fits, and leaves a smaller shape of the grid."""
 
     def __init__(self, grid: Grid, weights: Floats, cells: Ints, seconds: Floats, passes: Floats, left: Ints) -> None:
         """`cells` are the candidates. For each of them and each shape: the `passes` that it needs alone, and what
-        its first one has `left`: a shape, -1 for nothing, or -2 if it takes nothing."""
+        its first one has `left`: a shape, `_DONE`, or `_STUCK` if it takes nothing."""
         self.grid, self.cells, self.seconds, self.left = grid, cells, seconds, left.astype(np.int32)
         self._alone = np.minimum(passes * seconds[:, None], UNSERVED).astype(np.float32)
         self._weights = weights
@@ -80,7 +72,7 @@ class _Cutting(Phase):
         return int(self.grid.sizes[self.cells[candidate]]), int(self.grid.blocks[self.cells[candidate]])
 
     def times(self, chosen: Sequence[int]) -> Floats:
-        """Of each shape, followed by the two entries that negative indices name."""
+        """Of each shape, and then of `_STUCK` and `_DONE`."""
         times = np.append(self._alone[list(chosen)].min(0, initial=UNSERVED), np.array([UNSERVED, 0], np.float32))
         first, left = self.seconds[list(chosen), None], self.left[list(chosen)]
         for _ in range(_MOST_CUTS):
@@ -106,14 +98,14 @@ class _Prompts(_Cutting):
         room, context_room = tokens[:, None], blocks[:, None]
         passes = -(-tokens // room)
         last_context = np.minimum(blocks + limits.listed_blocks((passes - 1) * room), longest)
-        left = np.where(tokens <= room, -1, grid.cell(tokens - room, blocks + limits.listed_blocks(room)))
+        left = np.where(tokens <= room, _DONE, grid.cell(tokens - room, blocks + limits.listed_blocks(room)))
         super().__init__(
             grid,
             weights,
             np.arange(len(grid)),
             cost.seconds(tokens, blocks, 0, 0),
             np.where(last_context <= context_room, passes, np.inf),
-            np.where(blocks <= context_room, left, -2),
+            np.where(blocks <= context_room, left, _STUCK),
         )
 
 
@@ -122,14 +114,14 @@ class _Decodes(_Cutting):
         cells = np.flatnonzero(grid.holds_rows(limits) & (grid.blocks <= most_decode_blocks(limits)))
         rows, blocks, room, block_room = grid.sizes, grid.blocks, grid.sizes[cells, None], grid.blocks[cells, None]
         taken = np.minimum(room, np.where(blocks > 0, block_room * rows // np.maximum(blocks, 1), room))
-        left = np.where(taken >= rows, -1, grid.cell(rows - taken, blocks * (rows - taken) / rows))
+        left = np.where(taken >= rows, _DONE, grid.cell(rows - taken, blocks * (rows - taken) / rows))
         super().__init__(
             grid,
             weights,
             cells,
             cost.seconds(0, 0, rows[cells], blocks[cells]),
             np.where(taken > 0, -(-rows // np.maximum(taken, 1)), np.inf),
-            np.where(taken > 0, left, -2),
+            np.where(taken > 0, left, _STUCK),
         )
 
 
@@ -175,5 +167,5 @@ class _Mixing:
             [self._cost.seconds(*prompts.shape(prompt), *decodes.shape(decode)) for prompt, decode in both]
         )
         together = mixed[:, None] + prompt_times[prompts.left[firsts][:, prompt_cells]]
-        holds = decodes.left[seconds][:, decode_cells] == -1
+        holds = decodes.left[seconds][:, decode_cells] == _DONE
         return np.where(holds, prompt_times[prompt_cells] + decode_times[decode_cells] - together, 0)

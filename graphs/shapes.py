@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphs.bucket import Floats, Ints, Limits
+from graphs.cost import CostModel
 
 _SMALLEST_PROMPT = 16
 _TOKEN_SIZES = 64
@@ -16,6 +17,7 @@ _TOKEN_MULTIPLE = 32
 _MOST_DECODE_TOKENS = 2**19
 # The prior. A doubling of a size takes a share of the time that grows with this power of the size.
 _SIZE_POWER = 0.75
+_DECODE_SHARE = 0.6  # of all its time
 _FULL_SHARE = 0.4  # of the prompts' time, in steps that use the whole token budget
 _FRESH_ODDS = 0.3  # of a chunk that has no context
 # A card's cache seldom holds more, so larger decode batches are rare.
@@ -63,7 +65,7 @@ class Grid:
         return len(self.sizes)
 
     @classmethod
-    def of_prompts(cls, limits: Limits, fine: bool) -> "Grid":
+    def of_prompts(cls, limits: Limits, *, fine: bool) -> "Grid":
         most = limits.max_num_batched_tokens
         tokens = ladder(min(_SMALLEST_PROMPT, most), most, 2)
         if fine:
@@ -72,7 +74,7 @@ class Grid:
         return cls(tokens, sorted({0, *ladder(1, limits.longest_request_blocks, 4 if fine else 2)}))
 
     @classmethod
-    def of_decodes(cls, limits: Limits, fine: bool) -> "Grid":
+    def of_decodes(cls, limits: Limits, *, fine: bool) -> "Grid":
         rows, longest = min(limits.max_num_seqs, limits.max_num_batched_tokens), limits.longest_request_blocks
         usual = min(rows * longest, 2 * _USUAL_CACHE // limits.block_size)
         blocks = {longest, *ladder(1, rows * longest, 2), *ladder(usual // 64, usual, 16 if fine else 4)}
@@ -111,6 +113,15 @@ class Grid:
         """Which shapes a decode batch can have."""
         longest = limits.longest_request_blocks
         return (self.sizes * bool(longest) <= self.blocks) & (self.blocks <= self.sizes * longest)
+
+
+def prior_weights(grids: tuple[Grid, Grid], limits: Limits, cost: CostModel) -> tuple[Floats, Floats]:
+    """How often each prompt shape and each decode shape occurs in a second of unpadded work."""
+    prompts, decodes = grids
+    return (
+        prompts.prompt_prior() / cost.seconds(prompts.sizes, prompts.blocks, 0, 0) * (1 - _DECODE_SHARE),
+        decodes.decode_prior(limits) / cost.seconds(0, 0, decodes.sizes, decodes.blocks) * _DECODE_SHARE,
+    )
 
 
 def _doublings(axis: Ints) -> Floats:

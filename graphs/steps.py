@@ -48,7 +48,7 @@ def _of_traffic(traffic: Sequence[tuple[Shapes, float]], whole: float) -> Drawn:
 
 
 def _of_prior(limits: Limits, cost: CostModel, prompt_share: float) -> Drawn:
-    prompts, decodes = Grid.of_prompts(limits, True), Grid.of_decodes(limits, True)
+    prompts, decodes = Grid.of_prompts(limits, fine=True), Grid.of_decodes(limits, fine=True)
     for tokens, blocks in _shapes(prompts, prompts.prompt_prior()):
         length = min(tokens, limits.max_model_len)
         context = min(blocks * limits.block_size, limits.max_model_len - length)

@@ -7,9 +7,9 @@ import numpy as np
 
 from graphs import CostModel, Limits
 from graphs.bucket import Floats, Ints
-from graphs.fit import prior_weights, require_budget
+from graphs.fit import require_budget
 from graphs.search import UNSERVED, Phase, choose
-from graphs.shapes import Grid, Shapes
+from graphs.shapes import Grid, Shapes, prior_weights
 from hpu_runtime.compat.bucket_file import Triple
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.planning.demand import demand
@@ -82,7 +82,7 @@ def fit_peer_buckets(
         raise InputError("vllm-gaudi takes a query of 1 for a decode; raise max_num_batched_tokens")
     most_context = int(limits.listed_blocks(limits.max_model_len - 1))
     prompt_limits = replace(limits, max_num_batched_tokens=longest_query, block_span=most_context)
-    prompts, decodes = Grid.of_prompts(prompt_limits, True), Grid.of_decodes(limits, True)
+    prompts, decodes = Grid.of_prompts(prompt_limits, fine=True), Grid.of_decodes(limits, fine=True)
     traffic = demand(deployment, trace, request_rate, peer=limits)
     prompt_weights, decode_weights = _weights((prompts, decodes), limits, cost, traffic)
 
