@@ -32,6 +32,10 @@ class Bucket:
         return self.prompt_tokens + self.decode_rows
 
     @property
+    def is_mixed(self) -> bool:
+        return bool(self.prompt_tokens and self.decode_rows)
+
+    @property
     def prompts(self) -> int:
         """How many prompt chunks can be packed into a pass."""
         return min(self.prompt_tokens, max(_FEWEST_PROMPTS, self.prompt_tokens // _TOKENS_PER_PROMPT))

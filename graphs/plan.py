@@ -20,6 +20,11 @@ class Plan:
     def __len__(self) -> int:
         return len(self.buckets)
 
+    @property
+    def most_tokens(self) -> int:
+        """In one pass."""
+        return max(bucket.tokens for bucket in self.buckets)
+
     def check(self, limits: Limits) -> None:
         """Raise unless one token of one longest request fits in each phase. Cutting then covers any step."""
         blocks = limits.longest_request_blocks

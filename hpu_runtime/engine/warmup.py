@@ -99,11 +99,10 @@ def warmup(
 
 def _mixed_probes(plan: Plan) -> list[Bucket]:
     """If the plan has no mixed bucket, a few, whose times tell whether they would pay."""
-    if any(each.prompt_tokens and each.decode_rows for each in plan.buckets):
+    if any(each.is_mixed for each in plan.buckets):
         return []
-    room = max(each.tokens for each in plan.buckets)
     decode = statistics.median_low(each for each in plan.buckets if each.decode_rows)
-    sizes = {(room - decode.decode_rows) // share for share in (1, 2, 8)}
+    sizes = {(plan.most_tokens - decode.decode_rows) // share for share in (1, 2, 8)}
     return [replace(decode, prompt_tokens=size) for size in sorted(sizes) if size]
 
 

@@ -34,7 +34,7 @@ class Tap(nn.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         config, platform = blueprint.model.config, blueprint.kernels.platform
-        tokens = max(bucket.tokens for bucket in blueprint.plan.buckets)
+        tokens = blueprint.plan.most_tokens
         self._residual_scale = config.residual_scale
         self.seen = platform.zeros((tokens, config.hidden_size), blueprint.kernels.dtype)
         self.given = platform.zeros((tokens * (1 + config.hidden_size),), torch.float32)

@@ -89,7 +89,7 @@ class Deployment:
                     f"{timings} has block_size {timed.block_size} and {timed.cards} cards; plan for the same"
                 )
             self.cost, self.calibration_error = calibrate(self.cost, timed)
-            self.mixed_passes = any(each.bucket.prompt_tokens and each.bucket.decode_rows for each in timed.buckets)
+            self.mixed_passes = any(each.bucket.is_mixed for each in timed.buckets)
             self.build_seconds = sum(each.build_seconds for each in timed.buckets) / len(timed.buckets)
 
     def _size_cache(self, options: Settings, memory_bytes: float) -> None:
