@@ -1,7 +1,7 @@
 """What a user can set when starting an engine. The names are vLLM's wherever it has one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -69,8 +69,9 @@ class Settings:
     trust_remote_code: bool = False  # no checkpoint's code is run, whatever this says
 
     @classmethod
-    def from_keywords(cls, given: Mapping[str, Any]) -> "Settings":
-        known = [field.name for field in fields(cls)]
+    def from_keywords(cls, given: Mapping[str, Any], allowed: Sequence[str] = ()) -> "Settings":
+        """`allowed` names the settings of a caller that takes only some."""
+        known = allowed or [field.name for field in fields(cls)]
         if unknown := given.keys() - known:
             raise InputError(f"{', '.join(sorted(unknown))}: no such setting; use any of {', '.join(known)}")
         return cls(**plain_keywords(given))

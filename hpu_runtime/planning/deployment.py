@@ -1,12 +1,13 @@
 """A model on some cards under some limits: all that a plan depends on, apart from the traffic."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphs import Limits
 from hpu_runtime.core.cache_layout import CacheLayout
 from hpu_runtime.core.cache_spec import AttentionSpec, StateSpec
-from hpu_runtime.core.errors import InputError, require_choice, require_int
+from hpu_runtime.core.errors import InputError, require_choice
 from hpu_runtime.core.hardware import CARDS
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.quantization_config import choose_quantization
@@ -44,11 +45,9 @@ class Deployment:
     ) -> None:
         if (model is None) == (preset is None):
             raise InputError(f"give either a model or a preset, which is one of: {', '.join(PRESETS)}")
-        if unknown := settings.keys() - set(SETTINGS):
-            raise InputError(f"{', '.join(sorted(unknown))}: no such setting; use any of {', '.join(SETTINGS)}")
+        options = replace(Settings.from_keywords(settings, SETTINGS), tensor_parallel_size=tensor_parallel_size)
         require_choice("hardware", hardware, CARDS)
-        require_int("tensor_parallel_size", tensor_parallel_size, 1, 1024)
-        options, card = Settings.from_keywords(settings), CARDS[hardware]
+        card = CARDS[hardware]
         require_choice("kernels", options.kernels, ["auto", "static", "triton" if card.has_triton else "hpu"])
         if preset is not None:
             require_choice("preset", preset, PRESETS)
@@ -79,18 +78,19 @@ class Deployment:
         self.build_seconds = card.build_seconds * len(config.blocks) / _LAYERS_OF_BUILD_SECONDS
         self.calibration_error: float | None = None
         if timings is not None:
-            timed = Timings.read(Path(timings))
-            if timed.model != config.fingerprint:
-                raise InputError(
-                    f"{timings} times another model ({timed.model}); run `hpu-runtime warmup --timings` on this one"
-                )
-            if (timed.block_size, timed.cards) != (options.block_size, self.cards):
-                raise InputError(
-                    f"{timings} has block_size {timed.block_size} and {timed.cards} cards; plan for the same"
-                )
-            self.cost, self.calibration_error = calibrate(self.cost, timed)
-            self.mixed_passes = any(each.bucket.is_mixed for each in timed.buckets)
-            self.build_seconds = sum(each.build_seconds for each in timed.buckets) / len(timed.buckets)
+            self._calibrate(Path(timings))
+
+    def _calibrate(self, path: Path) -> None:
+        timed = Timings.read(path)
+        if timed.model != self.config.fingerprint:
+            raise InputError(
+                f"{path} times another model ({timed.model}); run `hpu-runtime warmup --timings` on this one"
+            )
+        if (timed.block_size, timed.cards) != (self.limits.block_size, self.cards):
+            raise InputError(f"{path} has block_size {timed.block_size} and {timed.cards} cards; plan for the same")
+        self.cost, self.calibration_error = calibrate(self.cost, timed)
+        self.mixed_passes = any(each.bucket.is_mixed for each in timed.buckets)
+        self.build_seconds = sum(each.build_seconds for each in timed.buckets) / len(timed.buckets)
 
     def _size_cache(self, options: Settings, memory_bytes: float) -> None:
         layout, usable = self.layout, memory_bytes * options.gpu_memory_utilization
