@@ -137,11 +137,16 @@ class Settings:
         return folder
 
 
+def dtype_name(dtype: object) -> str:
+    """A torch dtype as settings, reports and stored files spell it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def plain_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     """Without the Nones, and with NumPy's numbers, torch's dtypes and JSON objects as Python's own values."""
     plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
     if plain.get("dtype") is not None:
-        plain["dtype"] = str(plain["dtype"]).removeprefix("torch.")
+        plain["dtype"] = dtype_name(plain["dtype"])
     for name in ("limit_mm_per_prompt", "mm_processor_kwargs"):
         if isinstance(plain.get(name), str):
             with suppress(ValueError, RecursionError):  # what is no JSON stays text, which `Settings` refuses

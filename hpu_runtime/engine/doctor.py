@@ -10,7 +10,7 @@ from typing import Any
 
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.json_file import JsonFile
-from hpu_runtime.core.settings import Settings
+from hpu_runtime.core.settings import Settings, dtype_name
 from hpu_runtime.core.version import __version__
 from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.models.families import read_model_config
@@ -93,7 +93,7 @@ def _examine(diagnosis: Diagnosis, model: str | Path | None, settings: Settings)
     blueprint = Blueprint.draw(read_model_config(file), settings, platform, checks=True)
     kernels, diagnosis.experts = blueprint.kernels, blueprint.bucket_choices()
     kernels.choose(SAMPLE)
-    diagnosis.platform |= {**platform.identity(), "dtype": str(kernels.dtype).removeprefix("torch.")}
+    diagnosis.platform |= {**platform.identity(), "dtype": dtype_name(kernels.dtype)}
     diagnosis.operations = [asdict(choice) for choice in kernels.choices]
     diagnosis.self_check = {subject: failure or "passed" for subject, failure in kernels.self_checks.items()}
 

@@ -13,6 +13,7 @@ from hpu_runtime.core.media import Media
 from hpu_runtime.core.outputs import CompletionOutput, RequestOutput, Stats
 from hpu_runtime.core.progress import progress_bar
 from hpu_runtime.core.sampling_params import GenerationDefaults, SamplingParams
+from hpu_runtime.core.settings import dtype_name
 from hpu_runtime.engine.completion import Completion
 from hpu_runtime.engine.engine import Engine
 from hpu_runtime.engine.prompts import Prompt, PromptReader, Reading
@@ -123,7 +124,7 @@ class LLM:
         bodies = sum(isinstance(key, Bucket) for key in runner.graphs.built)
         return Stats(
             device=runner.platform.describe(),
-            dtype=str(kernels.dtype).removeprefix("torch."),
+            dtype=dtype_name(kernels.dtype),
             kernels=kernels.summary(),
             max_model_len=engine.capacity.max_model_len,
             num_blocks=engine.capacity.num_blocks,

@@ -13,6 +13,7 @@ from graphs import Bucket, Plan, worst_padding
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.files import require_writable
 from hpu_runtime.core.progress import tracked
+from hpu_runtime.core.settings import dtype_name
 from hpu_runtime.core.timings_file import Timing, Timings
 from hpu_runtime.platforms.interface import Graph
 from hpu_runtime.runner.memory import Capacity
@@ -72,7 +73,7 @@ def warmup(
     blueprint = runner.blueprint
     report = WarmupReport(
         facts=startup.facts | startup.platform.identity(),
-        dtype=str(blueprint.kernels.dtype).removeprefix("torch."),
+        dtype=dtype_name(blueprint.kernels.dtype),
         kernels=blueprint.kernels.summary(),
         experts=blueprint.bucket_choices(),
         num_blocks=capacity.num_blocks,

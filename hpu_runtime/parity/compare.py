@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.files import replacing
-from hpu_runtime.core.settings import Settings
+from hpu_runtime.core.settings import Settings, dtype_name
 from hpu_runtime.parity.probe import Outputs, Probe
 from hpu_runtime.parity.recording import Recording
 from hpu_runtime.parity.script import PHASES, Script
@@ -104,7 +104,7 @@ def _about(probe: Probe, model: str | Path) -> dict[str, Any]:
         "source": str(model),
         "revision": settings.revision,
         "load_format": settings.load_format,
-        "dtype": str(probe.kernels.dtype).removeprefix("torch."),
+        "dtype": dtype_name(probe.kernels.dtype),
         "block_size": settings.block_size,
         "kernels": probe.kernels.summary(),
         **probe.startup.facts,
