@@ -57,9 +57,15 @@ def dequantize_weight(weight: Tensor, scale: Tensor, scheme: Fp8Scheme, dtype: t
     return (weight.float() * _spread(scale, weight, scheme)).to(dtype)
 
 
+def scale_growth(limit: float) -> int:
+    """Checkpoints' scales fill the whole range of fp8. A chip whose fp8 ends at `limit` needs them so much larger."""
+    return 1 if limit >= FP8_MAX else 2
+
+
 def fit_range(weight: Tensor, scale: Tensor, limit: float) -> tuple[Tensor, Tensor]:
     """The same values for a chip whose fp8 ends at `limit`. Call it on the host: such a chip cannot read the others."""
-    return (weight, scale) if limit >= FP8_MAX else ((weight.float() / 2).to(FP8), scale * 2)
+    growth = scale_growth(limit)
+    return (weight, scale) if growth == 1 else ((weight.float() / growth).to(FP8), scale * growth)
 
 
 def quantize_activations(x: Tensor, group: int, static_scale: Tensor | None, limit: float) -> tuple[Tensor, Tensor]:

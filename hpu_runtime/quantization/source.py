@@ -80,4 +80,4 @@ class Fp8Source:
         yield name, scale
         if not scale.is_meta:
             fp8.require_scale(name, scale, scale.shape)
-            largest.copy_(largest.maximum(scale * (1 if self.limit >= fp8.FP8_MAX else 2)))
+            largest.copy_(largest.maximum(scale * fp8.scale_growth(self.limit)))
