@@ -12,10 +12,11 @@ from hpu_runtime.core.errors import InputError, PromptError
 from hpu_runtime.core.media import Media
 from hpu_runtime.core.outputs import CompletionOutput, RequestOutput, Stats
 from hpu_runtime.core.progress import progress_bar
-from hpu_runtime.core.sampling_params import GenerationDefaults, SamplingParams
+from hpu_runtime.core.sampling_params import SamplingParams
 from hpu_runtime.core.settings import dtype_name
 from hpu_runtime.engine.completion import Completion
 from hpu_runtime.engine.engine import Engine
+from hpu_runtime.engine.generation_defaults import GenerationDefaults
 from hpu_runtime.engine.prompts import Prompt, PromptReader, Reading
 from hpu_runtime.engine.request import Request
 from hpu_runtime.engine.traffic_recorder import TrafficRecorder
