@@ -2,13 +2,14 @@
 
 from bisect import insort
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 
 from graphs import Coverer, Plan
 from hpu_runtime.compat.bucket_file import Triple
-from hpu_runtime.compat.bucketing import as_bucket, first_fit, missed_bucket
+from hpu_runtime.compat.bucketing import as_bucket
+from hpu_runtime.compat.lookup import first_fit, missed_bucket
 from hpu_runtime.planning.deployment import Deployment
 from hpu_runtime.planning.export import PeerBuckets, peer_limits
 from hpu_runtime.planning.replay import Work, replay
@@ -38,10 +39,10 @@ class _Ours:
 
     def __init__(self, plan: Plan, deployment: Deployment) -> None:
         self._limits, self._cost = deployment.limits, deployment.cost
-        self.plan = plan.without_blocks() if self._limits.block_span == 0 else plan
-        self._coverer = Coverer(self.plan, self._limits, self._cost)
-        self._seconds = {bucket: self._cost.bucket(bucket) for bucket in self.plan.buckets}
-        self.graphs, self.padding_seconds = len(self.plan), 0.0
+        plan = plan.without_blocks() if self._limits.block_span == 0 else plan
+        self._coverer = Coverer(plan, self._limits, self._cost)
+        self._seconds = {bucket: self._cost.bucket(bucket) for bucket in plan.buckets}
+        self.graphs, self.padding_seconds = len(plan), 0.0
 
     def __call__(self, work: Work) -> float:
         total, listed = 0.0, self._limits.listed_blocks
@@ -61,7 +62,7 @@ class _Peer:
     def __init__(self, plan: PeerBuckets, deployment: Deployment) -> None:
         self._limits, self._cost = peer_limits(deployment), deployment.cost
         self._phases = [sorted(each for each in plan.buckets if (each[1] > 1) == prompt) for prompt in (False, True)]
-        self._times = lru_cache(maxsize=None)(self._look_up)
+        self._times = cache(self._look_up)
         self.graphs, self.padding_seconds, self.misses = len(plan), 0.0, 0
 
     def __call__(self, work: Work) -> float:

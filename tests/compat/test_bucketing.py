@@ -11,7 +11,8 @@ from graphs import Limits
 from hpu_runtime import InputError
 from hpu_runtime.compat import ranges
 from hpu_runtime.compat.bucket_file import read_bucket_file, write_bucket_file
-from hpu_runtime.compat.bucketing import Bucketing, as_plan, first_fit, missed_bucket
+from hpu_runtime.compat.bucketing import Bucketing, as_plan
+from hpu_runtime.compat.lookup import first_fit, missed_bucket
 
 RECORDED = list(map(json.loads, Path(__file__).with_name("peer-buckets.jsonl").read_text().splitlines()))
 SMALL = Limits(1024, 8, 512, 128)

@@ -8,7 +8,7 @@ import pytest
 
 from graphs import Bucket, Coverer, Plan, PlanError
 from hpu_runtime import InputError, SamplingParams, warmup
-from hpu_runtime.compat.bucketing import first_fit
+from hpu_runtime.compat.lookup import first_fit
 from hpu_runtime.core.timings_file import Timing, Timings
 from hpu_runtime.engine import traffic_recorder
 from hpu_runtime.planning import (
