@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphs import CostModel, Limits
+from graphs import Bucket, CostModel, Limits, Plan
 from graphs.bucket import Floats, Ints
 from graphs.fit import require_budget
 from graphs.search import UNSERVED, Phase, choose
 from graphs.shapes import Grid, Shapes, prior_weights
 from hpu_runtime.compat.bucket_file import Triple
+from hpu_runtime.compat.bucketing import as_bucket
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.planning.demand import demand
 from hpu_runtime.planning.deployment import Deployment
@@ -30,6 +31,10 @@ class PeerBuckets:
 
     def __len__(self) -> int:
         return len(self.buckets)
+
+
+def buckets_of(plan: Plan | PeerBuckets) -> Sequence[Bucket]:
+    return plan.buckets if isinstance(plan, Plan) else [as_bucket(each) for each in plan.buckets]
 
 
 class _FirstFit(Phase):

@@ -1,19 +1,18 @@
 """A picture of a plan: the traffic's shapes under its buckets, and padding against the graph budget."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphs import Bucket, Plan
+from graphs import Plan
 from graphs.fit import fit_plan
-from hpu_runtime.compat.bucketing import as_bucket
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.files import replacing
 from hpu_runtime.planning.demand import demand
 from hpu_runtime.planning.deployment import Deployment
-from hpu_runtime.planning.export import PeerBuckets
+from hpu_runtime.planning.export import PeerBuckets, buckets_of
 from hpu_runtime.planning.simulation import Outcome, simulate
 from hpu_runtime.planning.traffic import Trace
 
@@ -32,10 +31,6 @@ def require_plot(path: Path) -> Any:
     except ImportError as error:
         raise InputError("plots need matplotlib; run `pip install 'hpu-runtime[plot]'`") from error
     return Figure
-
-
-def buckets_of(plan: Plan | PeerBuckets) -> Sequence[Bucket]:
-    return plan.buckets if isinstance(plan, Plan) else [as_bucket(each) for each in plan.buckets]
 
 
 def plot(
