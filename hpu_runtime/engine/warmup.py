@@ -59,11 +59,12 @@ def warmup(
         require_writable(Path(timings))
     startup = Startup.begin(model, settings, use_tqdm_on_load)
     cache_dir = startup.settings.open_cache_dir()
-    if cache_dir and startup.manifest != "reused" and not os.access(cache_dir, os.W_OK):
-        raise InputError(f"cannot write to {cache_dir}; choose another cache_dir")
-    if cache_dir and startup.manifest != "reused" and settings.get("disable_hybrid_kv_cache_manager") is None:
-        # The pools' sizes are part of every recipe, and only equal ones suit the server as well as `LLM`.
-        startup = replace(startup, settings=replace(startup.settings, disable_hybrid_kv_cache_manager=True))
+    if cache_dir and startup.manifest != "reused":
+        if not os.access(cache_dir, os.W_OK):
+            raise InputError(f"cannot write to {cache_dir}; choose another cache_dir")
+        if settings.get("disable_hybrid_kv_cache_manager") is None:
+            # The pools' sizes are part of every recipe, and only equal ones suit the server as well as `LLM`.
+            startup = replace(startup, settings=replace(startup.settings, disable_hybrid_kv_cache_manager=True))
     runner, capacity = startup.load()
     with startup.working():
         keys = tracked(list(runner.graphs), "Warming up", use_tqdm_on_load)
@@ -85,17 +86,20 @@ def warmup(
         graphs=graphs,
     )
     if timings is not None:
-        with startup.working():
-            probes = [
-                _measure(runner, capacity, each, cache(partial(runner.spare_graph, each)))
-                for each in _mixed_probes(blueprint.plan)
-            ]
-        timed = [Timing(each.bucket, each.run_seconds, each.build_seconds) for each in graphs + probes if each.bucket]
-        if (ranks := startup.platform.ranks).rank == 0:
-            Timings(
-                startup.config.fingerprint, report.facts["chip"], blueprint.limits.block_size, ranks.size, timed
-            ).write(Path(timings))
+        _write_timings(Path(timings), startup, runner, capacity, graphs)
     return report
+
+
+def _write_timings(path: Path, startup: Startup, runner: Runner, capacity: Capacity, graphs: list[GraphReport]) -> None:
+    with startup.working():  # on every rank, as the graphs have collectives
+        probes = [
+            _measure(runner, capacity, each, cache(partial(runner.spare_graph, each)))
+            for each in _mixed_probes(runner.blueprint.plan)
+        ]
+    timed = [Timing(each.bucket, each.run_seconds, each.build_seconds) for each in graphs + probes if each.bucket]
+    ranks, chip = startup.platform.ranks, startup.platform.identity()["chip"]
+    if ranks.rank == 0:
+        Timings(startup.config.fingerprint, chip, runner.blueprint.limits.block_size, ranks.size, timed).write(path)
 
 
 def _mixed_probes(plan: Plan) -> list[Bucket]:
