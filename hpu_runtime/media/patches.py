@@ -19,10 +19,12 @@ def pack_patches(
     """
     merge, side, group = config.merge, config.patch_size, config.merge**2
     pixels = np.zeros((tokens, merge, merge, 3, config.frames, side, side), np.uint8)
-    names = "rows", "columns", "heights", "widths", "picture_firsts", "picture_ends", "window_firsts", "window_ends"
-    table = np.zeros((len(names), tokens, group), np.int32)
+    patches = np.arange(tokens * group, dtype=np.int32).reshape(tokens, group)
     # A filler patch attends to itself alone.
-    table[4:] = np.arange(tokens * group).reshape(tokens, group) + np.array([0, 1, 0, 1])[:, None, None]
+    arrays = {name: np.zeros_like(patches) for name in ("rows", "columns", "heights", "widths")}
+    arrays |= {"picture_firsts": patches.copy(), "picture_ends": patches + 1}
+    arrays |= {"window_firsts": patches.copy(), "window_ends": patches + 1}
+    inner_row, inner_column = np.divmod(np.arange(group), merge)
     pool_rows, first = [], 0
     for picture, rows in pictures:
         row, column = np.divmod(np.arange(picture.tokens), picture.width)
@@ -31,16 +33,13 @@ def pack_patches(
         row, column, windows, own = row[order], column[order], windows[order], slice(first, first + picture.tokens)
         squares = picture.pixels.reshape(-1, picture.height, merge, side, picture.width, merge, side, 3)
         pixels[own] = squares.transpose(1, 4, 2, 5, 7, 0, 3, 6)[row, column]
-        table[:2, own] = (
-            np.stack((row, column))[..., None] * merge + np.stack(np.divmod(np.arange(group), merge))[:, None]
-        )
-        table[2:6, own] = np.array(
-            [picture.height * merge, picture.width * merge, own.start * group, own.stop * group]
-        )[:, None, None]
-        table[6:, own] = (first + np.stack([windows.searchsorted(windows, end) for end in ("left", "right")]))[
-            ..., None
-        ] * group
+        arrays["rows"][own] = row[:, None] * merge + inner_row
+        arrays["columns"][own] = column[:, None] * merge + inner_column
+        arrays["heights"][own], arrays["widths"][own] = picture.height * merge, picture.width * merge
+        arrays["picture_firsts"][own], arrays["picture_ends"][own] = own.start * group, own.stop * group
+        arrays["window_firsts"][own] = (first + windows.searchsorted(windows, "left")[:, None]) * group
+        arrays["window_ends"][own] = (first + windows.searchsorted(windows, "right")[:, None]) * group
         pool_rows += rows[order].tolist()
         first = own.stop
-    arrays = dict(zip(names, table.reshape(len(names), -1), strict=True))
-    return pixels.ravel(), {**arrays, "targets": padded(np.array(pool_rows, np.int32), tokens)}
+    flat: dict[str, Ints] = {name: each.ravel() for name, each in arrays.items()}
+    return pixels.ravel(), {**flat, "targets": padded(np.array(pool_rows, np.int32), tokens)}
