@@ -9,6 +9,7 @@ import pytest
 from graphs import Bucket, Coverer, Plan, PlanError
 from hpu_runtime import InputError, SamplingParams, warmup
 from hpu_runtime.compat.lookup import first_fit
+from hpu_runtime.core.settings import Settings
 from hpu_runtime.core.timings_file import Timing, Timings
 from hpu_runtime.engine import traffic_recorder
 from hpu_runtime.planning import (
@@ -24,6 +25,8 @@ from hpu_runtime.planning import (
 )
 from hpu_runtime.planning.presets import PRESETS
 from hpu_runtime.planning.replay import replay
+from hpu_runtime.platforms import open_platform
+from hpu_runtime.runner.blueprint import Blueprint
 from tests.support.checkpoints import assert_matches_transformers, random_prompts
 
 LIMITS = {"max_model_len": 2048, "max_num_seqs": 16, "max_num_batched_tokens": 512}
@@ -91,6 +94,14 @@ def test_the_simulation_schedules_and_covers_as_the_engine_does(start, checkpoin
     )
     assert passes == +Counter(llm.stats().passes)
     assert (result.output_tokens, result.preemptions) == (45, llm.stats().preemptions)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "mamba2", "bamba"])
+def test_a_deployment_has_the_limits_that_the_engine_finds(checkpoints, family):
+    """It has no torch, so it repeats what the kernels say of blocks and scan chunks."""
+    deployment = Deployment(checkpoints.get(family).folder, **TINY)
+    settings = Settings(kernels="static", max_graphs=2, **TINY)
+    assert deployment.limits == Blueprint.draw(deployment.config, settings, open_platform("cpu")).limits
 
 
 def test_one_request_takes_the_time_of_its_passes(llama):
