@@ -74,6 +74,10 @@ class ModelConfig:
     def cache_specs(self, cache: CacheFormat) -> list[CacheSpec]:
         return [body.cache_spec(cache) for body in self.bodies if isinstance(body, MixerConfig)]
 
+    def rank_cache_specs(self, cache: CacheFormat, ranks: int) -> list[CacheSpec]:
+        """Those of one among so many ranks. Refuses a count that the heads cannot be shared among."""
+        return [spec.of_rank(0, ranks)[0] for spec in self.cache_specs(cache)]
+
     @property
     def fingerprint(self) -> str:
         """Tells architectures apart. Stored files hold it, so it must stay the same from release to release."""

@@ -57,7 +57,7 @@ class Deployment:
         self.prefix_caching = options.enable_prefix_caching
 
         length, triton = config.longest_request(options.max_model_len), card.has_triton and options.kernels != "static"
-        specs = [spec.of_rank(0, self.cards)[0] for spec in config.cache_specs(options.cache_format(length))]
+        specs = config.rank_cache_specs(options.cache_format(length), self.cards)
         spans = [0 if triton else spec.block_span for spec in specs if isinstance(spec, AttentionSpec)]
         recurrent = any(isinstance(spec, StateSpec) for spec in specs)
         self.limits = Limits(
