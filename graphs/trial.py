@@ -29,7 +29,10 @@ class Workload:
 
 
 class Trial:
-    """A step's first prompt pass takes its decodes along if it holds them. Any plan can be tried."""
+    """A step's first prompt pass takes its decodes along if it holds them. Any plan can be tried.
+
+    Covering may also take along only their last pass, so a mixed bucket can be quicker than its trial.
+    """
 
     def __init__(self, work: Workload, buckets: Sequence[Bucket]) -> None:
         self._work, prompts, decodes = work, work.prompts, work.decodes
