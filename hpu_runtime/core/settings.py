@@ -1,7 +1,7 @@
 """What a user can set when starting an engine. The names are vLLM's wherever it has one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -69,8 +69,9 @@ class Settings:
     trust_remote_code: bool = False  # no checkpoint's code is run, whatever this says
 
     @classmethod
-    def from_keywords(cls, given: Mapping[str, Any]) -> "Settings":
-        known = [field.name for field in fields(cls)]
+    def from_keywords(cls, given: Mapping[str, Any], allowed: Sequence[str] = ()) -> "Settings":
+        """`allowed` names the settings of a caller that takes only some."""
+        known = allowed or [field.name for field in fields(cls)]
         if unknown := given.keys() - known:
             raise InputError(f"{', '.join(sorted(unknown))}: no such setting; use any of {', '.join(known)}")
         return cls(**plain_keywords(given))
@@ -136,11 +137,16 @@ class Settings:
         return folder
 
 
+def dtype_name(dtype: object) -> str:
+    """A torch dtype as settings, reports and stored files spell it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def plain_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     """Without the Nones, and with NumPy's numbers, torch's dtypes and JSON objects as Python's own values."""
     plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
     if plain.get("dtype") is not None:
-        plain["dtype"] = str(plain["dtype"]).removeprefix("torch.")
+        plain["dtype"] = dtype_name(plain["dtype"])
     for name in ("limit_mm_per_prompt", "mm_processor_kwargs"):
         if isinstance(plain.get(name), str):
             with suppress(ValueError, RecursionError):  # what is no JSON stays text, which `Settings` refuses

@@ -13,6 +13,7 @@ from graphs import Bucket, Plan, worst_padding
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.files import require_writable
 from hpu_runtime.core.progress import tracked
+from hpu_runtime.core.settings import dtype_name
 from hpu_runtime.core.timings_file import Timing, Timings
 from hpu_runtime.platforms.interface import Graph
 from hpu_runtime.runner.memory import Capacity
@@ -58,11 +59,12 @@ def warmup(
         require_writable(Path(timings))
     startup = Startup.begin(model, settings, use_tqdm_on_load)
     cache_dir = startup.settings.open_cache_dir()
-    if cache_dir and startup.manifest != "reused" and not os.access(cache_dir, os.W_OK):
-        raise InputError(f"cannot write to {cache_dir}; choose another cache_dir")
-    if cache_dir and startup.manifest != "reused" and settings.get("disable_hybrid_kv_cache_manager") is None:
-        # The pools' sizes are part of every recipe, and only equal ones suit the server as well as `LLM`.
-        startup = replace(startup, settings=replace(startup.settings, disable_hybrid_kv_cache_manager=True))
+    if cache_dir and startup.manifest != "reused":
+        if not os.access(cache_dir, os.W_OK):
+            raise InputError(f"cannot write to {cache_dir}; choose another cache_dir")
+        if settings.get("disable_hybrid_kv_cache_manager") is None:
+            # The pools' sizes are part of every recipe, and only equal ones suit the server as well as `LLM`.
+            startup = replace(startup, settings=replace(startup.settings, disable_hybrid_kv_cache_manager=True))
     runner, capacity = startup.load()
     with startup.working():
         keys = tracked(list(runner.graphs), "Warming up", use_tqdm_on_load)
@@ -72,7 +74,7 @@ def warmup(
     blueprint = runner.blueprint
     report = WarmupReport(
         facts=startup.facts | startup.platform.identity(),
-        dtype=str(blueprint.kernels.dtype).removeprefix("torch."),
+        dtype=dtype_name(blueprint.kernels.dtype),
         kernels=blueprint.kernels.summary(),
         experts=blueprint.bucket_choices(),
         num_blocks=capacity.num_blocks,
@@ -84,26 +86,28 @@ def warmup(
         graphs=graphs,
     )
     if timings is not None:
-        with startup.working():
-            probes = [
-                _measure(runner, capacity, each, cache(partial(runner.spare_graph, each)))
-                for each in _mixed_probes(blueprint.plan)
-            ]
-        timed = [Timing(each.bucket, each.run_seconds, each.build_seconds) for each in graphs + probes if each.bucket]
-        if (ranks := startup.platform.ranks).rank == 0:
-            Timings(
-                startup.config.fingerprint, report.facts["chip"], blueprint.limits.block_size, ranks.size, timed
-            ).write(Path(timings))
+        _write_timings(Path(timings), startup, runner, capacity, graphs)
     return report
+
+
+def _write_timings(path: Path, startup: Startup, runner: Runner, capacity: Capacity, graphs: list[GraphReport]) -> None:
+    with startup.working():  # on every rank, as the graphs have collectives
+        probes = [
+            _measure(runner, capacity, each, cache(partial(runner.spare_graph, each)))
+            for each in _mixed_probes(runner.blueprint.plan)
+        ]
+    timed = [Timing(each.bucket, each.run_seconds, each.build_seconds) for each in graphs + probes if each.bucket]
+    ranks, chip = startup.platform.ranks, startup.platform.identity()["chip"]
+    if ranks.rank == 0:
+        Timings(startup.config.fingerprint, chip, runner.blueprint.limits.block_size, ranks.size, timed).write(path)
 
 
 def _mixed_probes(plan: Plan) -> list[Bucket]:
     """If the plan has no mixed bucket, a few, whose times tell whether they would pay."""
-    if any(each.prompt_tokens and each.decode_rows for each in plan.buckets):
+    if any(each.is_mixed for each in plan.buckets):
         return []
-    room = max(each.tokens for each in plan.buckets)
     decode = statistics.median_low(each for each in plan.buckets if each.decode_rows)
-    sizes = {(room - decode.decode_rows) // share for share in (1, 2, 8)}
+    sizes = {(plan.most_tokens - decode.decode_rows) // share for share in (1, 2, 8)}
     return [replace(decode, prompt_tokens=size) for size in sorted(sizes) if size]
 
 
