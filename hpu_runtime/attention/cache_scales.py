@@ -24,8 +24,7 @@ class CacheScales(Loadable):
         super().__init__()
         self._name = name
         self._stored: list[str] = []
-        # A checkpoint's scales fill the whole range of fp8, which Gaudi2 lacks.
-        self._stretch = 1 if context.kernels.platform.traits.fp8_limit >= fp8.FP8_MAX else 2
+        self._stretch = fp8.scale_growth(context.kernels.platform.traits.fp8_limit)
         self.scales = context.weight(2, dtype=torch.float32)
 
     def note_checkpoint(self, names: Collection[str]) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hpu_runtime.attention.backend import AttentionBackend, Caches, Expansion
@@ -15,6 +14,7 @@ from hpu_runtime.platforms.kernels import (
     Kernels,
     Operation,
     cpu_objection,
+    fp8_objection,
     hpu_objection,
     triton_objection,
 )
@@ -28,9 +28,7 @@ def _triton_objection(kernels: Kernels, spec: AttentionSpec) -> str | None:
     if spec.value_dim > (_LARGEST_TRITON_LATENT if spec.latent_dim else _LARGEST_TRITON_HEAD):
         return f"needs heads of at most {_LARGEST_TRITON_HEAD}, or latents of at most {_LARGEST_TRITON_LATENT}"
     device = kernels.platform.device
-    if spec.fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        return "needs compute capability 8.9 or later for an fp8 cache"
-    return triton_objection(kernels)
+    return triton_objection(kernels) or (fp8_objection(device) if spec.fp8 and device.type == "cuda" else None)
 
 
 ATTENTION: Operation[type[AttentionBackend]] = Operation(

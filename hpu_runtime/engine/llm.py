@@ -133,7 +133,7 @@ class LLM:
             graphs=bodies,
             small_graphs=len(runner.graphs.built) - bodies,
             graphs_built_after_warmup=runner.graphs.built_after_warmup,
-            slow_paths={graph: dict(rises) for graph, rises in runner.watch.rises.items()},
+            slow_paths=runner.watch.report(),
             passes={str(bucket): runner.passes[bucket] for bucket in self.plan.buckets},
             computed_tokens=runner.computed_tokens,
             padding_tokens=runner.padding_tokens,

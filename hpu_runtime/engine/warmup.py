@@ -81,7 +81,7 @@ def warmup(
         max_model_len=capacity.max_model_len,
         manifest=startup.manifest,
         compilations=startup.compilations(),
-        slow_paths={graph: dict(rises) for graph, rises in runner.watch.rises.items()},
+        slow_paths=runner.watch.report(),
         modelled_worst_padding=worst_padding(blueprint.plan, blueprint.limits, blueprint.cost),
         graphs=graphs,
     )

@@ -7,7 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpu_runtime.layers.activation import Activate
-from hpu_runtime.platforms.kernels import Implementation, Kernels, Operation, Trial, hpu_objection, triton_objection
+from hpu_runtime.platforms.kernels import (
+    Implementation,
+    Kernels,
+    Operation,
+    Trial,
+    fp8_objection,
+    hpu_objection,
+    triton_objection,
+)
 from hpu_runtime.quantization import fp8
 
 _ALIGNMENT = 16
@@ -57,11 +65,7 @@ def _sdk_objection(kernels: Kernels, case: Case) -> str | None:
 
 
 def _tensor_core_objection(kernels: Kernels, case: Case) -> str | None:
-    if objection := triton_objection(kernels):
-        return objection
-    device = kernels.platform.device
-    capable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-    return None if capable else "needs compute capability 8.9 or later"
+    return triton_objection(kernels) or fp8_objection(kernels.platform.device)
 
 
 def _cutlass_objection(kernels: Kernels, case: Case) -> str | None:

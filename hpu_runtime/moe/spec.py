@@ -106,7 +106,7 @@ class ExpertWeights:
             if static:
                 fp8.require_scale(f"the {name} weight's input_scale", input_scale, ())
                 assert input_scale is not None
-                input_scale = input_scale * (1 if platform.traits.fp8_limit >= fp8.FP8_MAX else 2)
+                input_scale = input_scale * fp8.scale_growth(platform.traits.fp8_limit)
             scales = (None if each is None else each.to(platform.device).contiguous() for each in (scale, input_scale))
             placed.append(Projection(weight.to(platform.device).contiguous(), *scales))
         return cls(*placed)

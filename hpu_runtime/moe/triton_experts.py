@@ -11,7 +11,7 @@ from hpu_runtime.moe.routing import Routing
 from hpu_runtime.moe.spec import ACTIVATIONS, ExpertWeights, Projection
 from hpu_runtime.moe.triton_kernels import matmul_kernel, sort_kernel, sum_kernel
 from hpu_runtime.moe.triton_one_token import one_token_kernel
-from hpu_runtime.platforms.kernels import triton_objection
+from hpu_runtime.platforms.kernels import fp8_objection, triton_objection
 from hpu_runtime.quantization.triton_fp8 import quantize_activations
 
 
@@ -19,12 +19,8 @@ class SortingExperts(Experts):
     """The steps around the matmuls, which the Triton and CUTLASS experts share."""
 
     def objection(self) -> str | None:
-        platform = self.kernels.platform
-        if objection := triton_objection(self.kernels) or super().objection():
-            return objection
-        if self.spec.scheme and (platform.name != "cuda" or torch.cuda.get_device_capability(platform.device) < (8, 9)):
-            return "needs compute capability 8.9 or later for fp8"
-        return None
+        objection = triton_objection(self.kernels) or super().objection()
+        return objection or (fp8_objection(self.kernels.platform.device) if self.spec.scheme else None)
 
     def workspace_shapes(self, tokens: int) -> WorkspaceShapes:
         pairs = (tokens * self.spec.top_k,)

@@ -201,6 +201,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+def fp8_objection(device: torch.device) -> str | None:
+    capable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return None if capable else "needs compute capability 8.9 or later for fp8"
+
+
 def runs_gluon(device: torch.device) -> bool:
     """Gluon is experimental and changes between releases of Triton. Our kernels have run on this one."""
     return is_hopper(device) and importlib.import_module("triton").__version__.startswith("3.6.")

@@ -34,7 +34,7 @@ class Pictures(Encoding):
         sizes = ladder(min(_FEWEST_TOKENS, most), most, _SIZES_A_DOUBLING) if any(limits.counts.values()) else []
         self.sizes = sorted({-(-size // window) * window for size in sizes})
         # Twice a pass and the pictures that its ends cut, so that a cut picture outlasts the next pass.
-        rows = 2 * (max(bucket.tokens for bucket in blueprint.plan.buckets) + 2 * most) if sizes else 0
+        rows = 2 * (blueprint.plan.most_tokens + 2 * most) if sizes else 0
         width = blueprint.model.config.hidden_size * (1 + len(tower.taps))
         self.pool, self._kept = platform.zeros((rows + 1, width), blueprint.kernels.dtype), EmbeddingPool(rows)
         self._mean, self._deviation = (

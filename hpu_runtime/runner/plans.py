@@ -62,10 +62,8 @@ def choose_plan(settings: Settings, limits: Limits, cost: CostModel, traits: Tra
 
 def _expected_blocks(settings: Settings, config: ModelConfig, limits: Limits, platform: Platform) -> int:
     """The cache is sized after the plan is known, but vllm-gaudi's buckets depend on it, if only by its logarithm."""
-    layout = CacheLayout(config.cache_specs(settings.cache_format(limits.max_model_len)), limits, 2)
-    weights = Roofline(config, layout, platform.traits.rates, 2, bool(config.quantization or settings.quantization))
-    room = (
-        platform.ranks.least(platform.room(settings.gpu_memory_utilization)) * platform.ranks.size
-        - weights.weight_bytes
-    )
+    ranks, quantized = platform.ranks, bool(config.quantization or settings.quantization)
+    layout = CacheLayout(config.rank_cache_specs(settings.cache_format(limits.max_model_len), ranks.size), limits, 2)
+    weights = Roofline(config, layout, platform.traits.rates, 2, quantized, ranks.size).weight_bytes
+    room = ranks.least(platform.room(settings.gpu_memory_utilization)) - weights
     return settings.num_gpu_blocks_override or max(1, layout.blocks_within(int(room)))

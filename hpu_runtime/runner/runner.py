@@ -35,9 +35,8 @@ class Runner:
         model, limits, plan = blueprint.model, blueprint.limits, blueprint.plan
         self._coverer = Coverer(plan, limits, blueprint.cost)
         self._host = HostTables(limits, blueprint.layout.paged, model.config.vocab_size)
-        pass_tokens = max(bucket.tokens for bucket in plan.buckets)
         self._device = DeviceTables(
-            platform, model.config, blueprint.kernels.dtype, limits.max_num_seqs + 1, pass_tokens
+            platform, model.config, blueprint.kernels.dtype, limits.max_num_seqs + 1, plan.most_tokens
         )
         self.encoding: Encoding | None = None
         if isinstance(model.encoder, VisionTower) and pictures:

@@ -15,7 +15,7 @@ from hpu_runtime.core.encoder_config import VisionConfig
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.model_config import ModelConfig
 from hpu_runtime.core.progress import tracked
-from hpu_runtime.core.settings import Settings, plain_keywords
+from hpu_runtime.core.settings import Settings, dtype_name, plain_keywords
 from hpu_runtime.core.version import __version__
 from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.loading.weights import load_weights, locate_weights
@@ -68,7 +68,7 @@ class Startup:
             return startup
         chosen = plain_keywords(given)
         if chosen.get("dtype") == "auto":
-            chosen["dtype"] = str(platform.auto_dtype(config.dtype)).removeprefix("torch.")
+            chosen["dtype"] = dtype_name(platform.auto_dtype(config.dtype))
         if differences := stored.differences(facts, chosen):
             _logger.warning(
                 "%s was filled for another set-up, so graphs are built afresh. What differs: %s. "
@@ -139,7 +139,7 @@ class Startup:
         if cache_dir is not None and (self.platform.ranks.size == 1 or local_rank() == 0):  # one for each node
             resolved = replace(
                 self.settings,
-                dtype=str(blueprint.kernels.dtype).removeprefix("torch."),
+                dtype=dtype_name(blueprint.kernels.dtype),
                 plan=blueprint.plan,
                 max_graphs=max(self.settings.graph_budget, len(blueprint.plan)),
                 # A length that the cache cut short stays unset, and is cut in the same way next time.

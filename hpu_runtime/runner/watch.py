@@ -19,6 +19,9 @@ class Watch:
         """The counters belong to the process, so what happened between calls is somebody else's."""
         self._seen = self._platform.counters()
 
+    def report(self) -> dict[str, dict[str, int]]:
+        return {graph: dict(rises) for graph, rises in self.rises.items()}
+
     def check(self, graph: Hashable) -> None:
         """Charge any rise to `graph`. The SDK works behind the caller, so it may be the graph before."""
         seen, self._seen = self._seen, self._platform.counters()
