@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.engines import ARCHITECTURES, ENGINES, PEERS, Engine, write_config
+from benchmarks.engines import ARCHITECTURES, ENGINES, PEERS, Engine, config_folder
 from benchmarks.gpu import Ceilings
 from benchmarks.table import print_table
 from benchmarks.timeline import IDLE, step_profile
@@ -37,14 +37,6 @@ CASES = {
     "qwen3-30b-a3b": Cases(_FEW, 256, 3, two_fit=False),
     "granite-4.0-h-tiny": Cases(_FEW, 256, 8),
 }
-
-
-def config_folder(model: str) -> str:
-    """The same in every run, because vLLM's cache of compiled code goes by the model's path."""
-    folder = Path.home() / ".cache" / "hpu-runtime-benchmarks" / model
-    folder.mkdir(parents=True, exist_ok=True)
-    write_config(model, str(folder))
-    return str(folder)
 
 
 def start(name: str, folder: str, cases: Cases) -> Engine:

@@ -25,6 +25,7 @@ ENGINES: dict[str, dict[str, Any]] = {
 }
 PEERS = {"triton": "vLLM", "fp8": "vLLM-fp8"}
 LIMITS = {"max_model_len": 16384, "max_num_seqs": 256, "max_num_batched_tokens": 8192}
+SAMPLING = {"temperature": 0.8, "top_p": 0.9}
 _SETTINGS = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
@@ -38,6 +39,14 @@ def write_config(model: str, folder: str) -> None:
     from hpu_runtime.planning.presets import PRESETS  # not above, where vLLM's timed processes would import it too
 
     Path(folder, "config.json").write_text(json.dumps({"architectures": [ARCHITECTURES[model]], **PRESETS[model]}))
+
+
+def config_folder(model: str) -> str:
+    """The same in every run, because vLLM's cache of compiled code goes by the model's path."""
+    folder = Path.home() / ".cache" / "hpu-runtime-benchmarks" / model
+    folder.mkdir(parents=True, exist_ok=True)
+    write_config(model, str(folder))
+    return str(folder)
 
 
 class RandomWeights:

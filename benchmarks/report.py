@@ -47,7 +47,7 @@ def rewrite(page: Path, chat: Path, only: list[str]) -> list[str]:
 def speedups(page: str) -> Iterator[tuple[str, str, float]]:
     """The model, case and ratio of each row that compares whole engines."""
     for command, output in _BLOCK.findall(page):
-        if not command.startswith(("engine", "chat")):
+        if not command.startswith(("engine", "chat", "start_up")):
             continue
         model = found[1] if (found := re.search(r"--model (\S+)", command)) else "llama-3.1-8b"
         for table in re.findall(r"(?:^\|.*\n)+", output, re.M):

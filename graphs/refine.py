@@ -15,6 +15,7 @@ from graphs.trial import NO_ROOM, Totals, Trial, Workload, halves
 
 _TURNS_PER_BUCKET = 4
 _MOST_TURNS = 200
+_MOST_WORK = 128 * _MOST_TURNS  # turns times buckets: a long plan is slow to try, and has little to gain
 _TOKEN_MULTIPLE = 8
 _NEARBY = np.array([0.8, 0.86, 0.91, 0.95, 0.97, 0.985, 0.995, 1, 1.005, 1.015, 1.03, 1.06, 1.1, 1.16, 1.25])
 _USUAL_SIZES = 12
@@ -27,7 +28,7 @@ def refine(plan: Plan, limits: Limits, cost: CostModel, budget: int, sample: Sam
     work = Workload(sample, limits, cost)
     search, buckets = _Search(work, limits, mixed), list(plan.buckets)
     total = Trial(work, buckets).total
-    for _ in range(min(_TURNS_PER_BUCKET * budget, _MOST_TURNS)):
+    for _ in range(min(_TURNS_PER_BUCKET * budget, _MOST_TURNS, _MOST_WORK // len(plan))):
         oldest, *others = buckets
         buckets = [*others, oldest]
         for kept in (buckets, others) if len(buckets) < budget else (others,):
