@@ -14,22 +14,21 @@ from hpu_runtime.media.picture_limits import PictureLimits
 from hpu_runtime.models.families import read_model_config
 from hpu_runtime.platforms.registry import platform_class
 from hpu_runtime.runner.manifest import Manifest
-from hpu_runtime.vllm_plugin.options import chosen_settings, own_options, refuse_what_we_lack
+from hpu_runtime.vllm_plugin.options import WORKER, chosen_settings, export_hub_token, own_options, refuse_what_we_lack
 from hpu_runtime.vllm_plugin.releases import ALLOW_UNTESTED, forgets_refused_images, require_release
 from hpu_runtime.vllm_plugin.requests import RequestRules
-
-_WORKER = "hpu_runtime.vllm_plugin.worker.Worker"
 
 
 def configure(config: VllmConfig) -> RequestRules:
     own, model, cache = own_options(config), config.model_config, config.cache_config
     require_release(own.get(ALLOW_UNTESTED, False))
     refuse_what_we_lack(config)
+    export_hub_token(model.hf_token)
     checkpoint = Checkpoint(model.model, model.revision and str(model.revision))
     ours = read_model_config(checkpoint.config)
     if isinstance(ours.encoder, AudioConfig):
         raise InputError("Whisper is not served through vLLM; use hpu_runtime.LLM or `hpu-runtime generate`")
-    first_time, config.parallel_config.worker_cls = config.parallel_config.worker_cls != _WORKER, _WORKER
+    first_time, config.parallel_config.worker_cls = config.parallel_config.worker_cls != WORKER, WORKER
     if first_time:
         if not cache.user_specified_block_size:
             cache.block_size = Settings.block_size

@@ -1,5 +1,6 @@
 """vLLM's server options: those that we lack are refused, and the others become our settings."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.settings import Settings
 from hpu_runtime.vllm_plugin import NAME
 from hpu_runtime.vllm_plugin.releases import ALLOW_UNTESTED, option
+
+WORKER = "hpu_runtime.vllm_plugin.worker.Worker"
 
 # By the flag that sets it: the feature, its place in vLLM's config, and the values that leave it off, besides unset.
 _LACKING: Mapping[str, tuple[Any, ...]] = {
@@ -24,6 +27,9 @@ _LACKING: Mapping[str, tuple[Any, ...]] = {
         "uni",
         "mp",
     ),
+    "--worker-cls": ("any worker but its own", "parallel_config.worker_cls", "auto", WORKER),
+    "--model-impl": ("any model code but its own", "model_config.model_impl", "auto"),
+    "--model-class-overrides": ("any model code but its own", "model_config.model_class_overrides"),
     "--device-ids": ("choosing cards other than by the driver's variable", "parallel_config.assigned_physical_gpu_ids"),
     "--enable-eplb": ("expert load balancing", "parallel_config.enable_eplb"),
     "--kv-offloading-size": ("KV offloading", "cache_config.kv_offloading_size"),
@@ -31,6 +37,14 @@ _LACKING: Mapping[str, tuple[Any, ...]] = {
     "--ec-transfer-config": ("encoder cache transfer", "ec_transfer_config"),
     "--kv-cache-memory-bytes": ("a cache size in bytes", "cache_config.kv_cache_memory_bytes"),
     "--kv-cache-dtype-skip-layers": ("a cache of mixed dtypes", "cache_config.kv_cache_dtype_skip_layers"),
+    "--calculate-kv-scales": ("measuring the fp8 cache's scales", "cache_config.calculate_kv_scales"),
+    "--override-attention-dtype": ("a dtype for attention alone", "model_config.override_attention_dtype"),
+    "--mamba-cache-dtype": (
+        "a dtype for the convolution's state (--mamba-ssm-cache-dtype sets the SSM's)",
+        "cache_config.mamba_cache_dtype",
+        "auto",
+    ),
+    "--enable-mamba-cache-stochastic-rounding": ("stochastic rounding", "mamba_config.enable_stochastic_rounding"),
     "--cpu-offload-gb": ("weight offloading", "offload_config.uva.cpu_offload_gb"),
     "--offload-group-size": ("weight offloading", "offload_config.prefetch.offload_group_size"),
     "--weight-transfer-config": ("replacing weights", "weight_transfer_config"),
@@ -63,6 +77,14 @@ def refuse_what_we_lack(config: VllmConfig) -> None:
     for flag, (feature, path, *neutral) in _LACKING.items():
         if (value := option(config, path)) and value not in neutral:
             raise InputError(f"hpu-runtime does not support {feature}; start without {flag}")
+    if option(config, "model_config.quantization_config"):  # a shorthand such as fp8_per_tensor sets it too
+        raise InputError("hpu-runtime quantises in one way only; give --quantization fp8, and no --quantization-config")
+
+
+def export_hub_token(token: bool | str | None) -> None:
+    """Our loader reads the hub client's variable, and the workers inherit it."""
+    if token and isinstance(token, str):
+        os.environ["HF_TOKEN"] = token
 
 
 def own_options(config: VllmConfig) -> dict[str, Any]:

@@ -25,6 +25,13 @@ class RuntimePlatform(Platform):
         return [torch.float32] if name == "cpu" else [torch.bfloat16, *[torch.float16] * (name == "cuda")]
 
     @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        """For vLLM's warning that it takes another dtype than the checkpoint's."""
+        from hpu_runtime.platforms.registry import platform_class
+
+        return platform_class("auto").name
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
 

@@ -1,21 +1,27 @@
 """`vllm serve` with this runtime's defaults. Its arguments are our settings as JSON, then vLLM's flags."""
 
+import errno
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import threading
 from argparse import Namespace
 from collections.abc import Mapping
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
 from graphs import PlanError
 from hpu_runtime.compat.plans import read_own_plan
+from hpu_runtime.core.encoder_config import VisionConfig
+from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.plan_file import LIMITS
 from hpu_runtime.core.settings import Settings
 from hpu_runtime.loading.checkpoint import Checkpoint
+from hpu_runtime.models.families import read_model_config
 from hpu_runtime.platforms.registry import platform_class
 from hpu_runtime.runner.manifest import Manifest
 from hpu_runtime.vllm_plugin import NAME
@@ -27,8 +33,15 @@ _SHARED = (*LIMITS, "dtype", "gpu_memory_utilization")
 def main(own: dict[str, Any], arguments: list[str]) -> None:
     from vllm.entrypoints.cli.main import main as vllm_main
 
+    from hpu_runtime.vllm_plugin.options import export_hub_token
+
     flags = _parse(arguments)
-    Checkpoint(flags.model_tag, flags.revision)  # vLLM would call a missing folder a malformed hub id
+    export_hub_token(flags.hf_token)
+    if (model := flags.model_tag or flags.model) is None:  # the second is from a --config file
+        raise InputError("no model is named; give a folder or a hub id, as in `hpu-runtime serve MODEL`")
+    checkpoint = Checkpoint(model, flags.revision)  # vLLM would call a missing folder a malformed hub id
+    if isinstance(read_model_config(checkpoint.config).encoder, VisionConfig) and not flags.language_model_only:
+        _require_torchvision()
     given = {name: value for name in _SHARED if (value := getattr(flags, name)) not in (None, -1)}
     settings = _with_defaults(given, own)
     # vLLM's dtype decides nothing here, but it would refuse float32 for an fp8 checkpoint.
@@ -40,6 +53,8 @@ def main(own: dict[str, Any], arguments: list[str]) -> None:
     # Key by key, since vLLM lets that form override a whole object wherever it stands.
     additional = {**flags.additional_config, NAME: own}
     added += [f"--additional-config.{key}={json.dumps(value)}" for key, value in additional.items()]
+    if flags.hf_token:
+        added.append("--hf-token")  # bare, it means the exported one; 0.26 would write the token itself to its log
     sys.argv = ["vllm", "serve", *arguments, *added]
     vllm_main()
 
@@ -49,8 +64,19 @@ def _parse(arguments: list[str]) -> Namespace:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser(prog="hpu-runtime")
-    ServeSubcommand().subparser_init(parser.add_subparsers()).set_defaults(**dict.fromkeys(_SHARED))
+    ServeSubcommand().subparser_init(parser.add_subparsers()).set_defaults(model=None, **dict.fromkeys(_SHARED))
     return parser.parse_args(["serve", *arguments])
+
+
+def _require_torchvision() -> None:
+    """Without it, 0.35 starts as if all were well, and then fails every request that has an image."""
+    try:
+        import_module("torchvision")
+    except (ImportError, OSError, RuntimeError) as error:  # the last two from a build for another torch
+        raise InputError(
+            f"vLLM needs torchvision for a model that reads images ({error}); install the one that suits your torch: "
+            f"pip install torchvision torch=={metadata.version('torch')}"
+        ) from error
 
 
 def _with_defaults(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,18 +102,29 @@ def _stop_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _message(error: Exception) -> str:
+def _refusal(error: Exception) -> str | None:
+    """What to tell the user, or None for a fault of the program, which keeps its traceback."""
     from pydantic import ValidationError
 
     if isinstance(error, ValidationError):  # vLLM's configs wrap whatever their checks raise
         return "; ".join(each["msg"].removeprefix("Value error, ") for each in error.errors())
-    return str(error)
+    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+        return "the port is in use; stop what listens there, or give another --port"
+    if isinstance(error, OSError) and error.errno == errno.EADDRNOTAVAIL:
+        return "the address is not one of this machine's; give another --host"
+    if isinstance(error, ValueError | PlanError | OSError | RuntimeError):
+        return str(error)
+    # vLLM refuses an unknown parser with a KeyError, and a flag that needs another with a TypeError.
+    text = str(error.args[0]) if isinstance(error, KeyError | TypeError) and error.args else ""
+    return text.removeprefix("Error: ") if re.match(r"invalid [a-z ]+ parser: |Error: --", text) else None
 
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         main(json.loads(sys.argv[1]), sys.argv[2:])
-    except (ValueError, PlanError, OSError, RuntimeError) as error:
+    except Exception as error:
+        if (message := _refusal(error)) is None:
+            raise
         logging.getLogger("vllm").debug("the server failed", exc_info=True)
-        sys.exit(f"error: {_message(error)}")
+        sys.exit(f"error: {message}")

@@ -1,15 +1,19 @@
 """`vllm.LLM` on this runtime, against the embedded engine and transformers."""
 
+import errno
 import gc
 import json
 import os
 import shutil
 import sys
 
+import huggingface_hub
 import pytest
+import torch
 import vllm
 
 import hpu_runtime
+from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.vllm_plugin import server
 from hpu_runtime.vllm_plugin.options import chosen_settings
 from tests.support.checkpoints import END, FAMILIES, assert_matches_transformers, random_prompts, save_byte_tokenizer
@@ -215,6 +219,10 @@ def test_traffic_is_recorded_once_a_request(through_vllm, checkpoints, tmp_path)
         ("llama", {"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config"),
         ("llama", {"profiler_config": {"profiler": "cuda"}}, "--profiler-config"),
         ("llama", {"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        ("llama", {"model_impl": "vllm"}, "--model-impl"),
+        ("llama", {"worker_cls": "own.Worker"}, "--worker-cls"),
+        ("bamba", {"mamba_cache_dtype": "float16"}, "--mamba-ssm-cache-dtype sets.*without --mamba-cache-dtype"),
+        ("llama", {"quantization": "fp8_per_tensor", "dtype": "bfloat16"}, "give --quantization fp8"),
         ("llama", {"block_size": 8}, "block_size must be"),
         ("llama", {"tensor_parallel_size": 3}, "does not divide 2 key-value heads"),
         ("llama", {"additional_config": {"hpu_runtime": {"graphs": 1}}}, "graphs: no such setting"),
@@ -253,16 +261,56 @@ def test_serve_leaves_the_caches_dtype_as_warmup_does(checkpoints, tmp_path, mon
     described = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
     (folder / "hf_quant_config.json").write_text(json.dumps(described))
     monkeypatch.setattr("vllm.entrypoints.cli.main.main", lambda: None)
-    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "argv", ["vllm"])
     server.main({}, [str(folder)])
     flags = server._parse(sys.argv[2:])
     flags.model = flags.model_tag
     assert chosen_settings(vllm.EngineArgs.from_cli_args(flags).create_engine_config())["kv_cache_dtype"] is None
 
 
+def test_a_hub_token_reaches_our_loader_and_not_vllms_log(checkpoints, monkeypatch):
+    folder, seen = str(checkpoints.get("llama", tokenizer=True).folder), []
+    monkeypatch.setenv("HF_TOKEN", "stored")
+    monkeypatch.setattr(server, "Checkpoint", lambda *_: seen.append(huggingface_hub.get_token()) or Checkpoint(folder))
+    monkeypatch.setattr("vllm.entrypoints.cli.main.main", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["vllm"])
+    server.main({}, [folder, "--hf-token", "flag"])
+    assert seen == ["flag"] and server._parse(sys.argv[2:]).hf_token is True
+    vllm.EngineArgs(folder, hf_token="keyword").create_engine_config()
+    assert huggingface_hub.get_token() == "keyword"
+
+
+def test_the_model_may_come_from_a_config_file_but_has_no_default(checkpoints, tmp_path, monkeypatch):
+    (tmp_path / "serve.yaml").write_text(f"model: {checkpoints.get('llama', tokenizer=True).folder}")
+    monkeypatch.setattr("vllm.entrypoints.cli.main.main", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["vllm"])
+    server.main({}, ["--config", str(tmp_path / "serve.yaml")])
+    with pytest.raises(hpu_runtime.InputError, match="no model is named"):
+        server.main({}, ["--port", "1"])
+
+
+def test_a_model_that_reads_images_needs_torchvision(tmp_path_factory, monkeypatch):
+    folder = vision_checkpoint(tmp_path_factory.mktemp, "qwen2_vl").folder
+    monkeypatch.setattr(server, "import_module", lambda name: __import__(f"absent_{name}"))
+    with pytest.raises(hpu_runtime.InputError, match="pip install torchvision torch=="):
+        server.main({}, [str(folder)])
+
+
+def test_mistaken_flags_get_a_message_and_faults_keep_their_traceback():
+    assert "another --port" in server._refusal(OSError(errno.EADDRINUSE, "Address already in use"))
+    assert server._refusal(KeyError("invalid tool call parser: x")) == "invalid tool call parser: x"
+    assert server._refusal(TypeError("Error: --a requires --b")) == "--a requires --b"
+    assert server._refusal(KeyError("blocks")) is None
+
+
 def test_too_few_states_are_refused(through_vllm, checkpoints):
     with pytest.raises(hpu_runtime.InputError, match=r"3 Mamba states.* max_num_seqs"):
         through_vllm(checkpoints.get("bamba", tokenizer=True).folder, {"num_state_slots_override": 3})
+
+
+def test_a_bfloat16_checkpoint_gets_float32_on_the_cpu(checkpoints, tmp_path):
+    folder = checkpoints.get("llama", tokenizer=True).copy(tmp_path, dtype="bfloat16")
+    assert chosen_settings(vllm.EngineArgs(str(folder)).create_engine_config())["dtype"] == torch.float32
 
 
 def test_blocks_default_to_128(checkpoints):
