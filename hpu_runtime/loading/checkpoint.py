@@ -31,6 +31,10 @@ class Checkpoint:
         self._name = str(model)
         self._revision = revision
         self.folder = Path(model).expanduser()
+        if not self._name:  # as from a shell variable that is not set; it would mean the current folder
+            raise InputError("the model's name is empty; give a folder, or a hub id such as owner/name")
+        if self.folder.is_file():
+            raise InputError(f"{model} is a file; give the folder that holds the model's config.json, or a hub id")
         self._local = self.folder.is_dir()
         if not self._local:
             self.folder = self._download(files)
@@ -82,7 +86,7 @@ class Checkpoint:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"{self._name} is not a folder, and could not be had from the Hugging Face hub ({cause}); "
-                "check the name and the network, and run `hf auth login` for a gated model"
+                "check the name, the revision and the network, and run `hf auth login` for a gated model"
             ) from error
 
 

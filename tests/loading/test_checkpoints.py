@@ -118,6 +118,10 @@ def test_paths_that_hold_no_checkpoint_are_refused(start, tmp_path):
         start(tmp_path)
     with pytest.raises(InputError, match="neither a folder nor a hub id"):
         start(tmp_path / "absent")
+    with pytest.raises(InputError, match="is a file; give the folder"):
+        start(__file__)
+    with pytest.raises(InputError, match="name is empty"):
+        start("")
 
 
 def test_a_hub_model_is_checked_before_its_weights_are_downloaded(start, checkpoint, tmp_path, monkeypatch):
