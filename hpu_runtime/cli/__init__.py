@@ -13,7 +13,12 @@ from hpu_runtime.cli import buckets, doctor, generate, parity, serve, warmup
 from hpu_runtime.cli.terminal import printable
 from hpu_runtime.core.errors import InputError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},  # as vLLM takes --max_model_len
+)
 app.command()(generate.generate)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
 app.command()(warmup.warmup)

@@ -57,6 +57,9 @@ def make_plan(
     if file_format != "json" and mixed_passes:
         raise InputError("vllm-gaudi's bucket files have no mixed passes; omit --mixed-passes")
     if output:
+        for flag, source in (("--trace", trace), ("--timings", deployment.get("timings"))):
+            if source and output.resolve() == Path(source).resolve():
+                raise InputError(f"--output would overwrite {flag}; name another file")
         require_writable(output)
     target, traffic = _open(model, deployment, trace, request_rate, plot)
     load: dict[str, Any] = {"max_graphs": max_graphs, "request_rate": request_rate}
@@ -124,6 +127,8 @@ def _with_limits_of(plans: Sequence[str] | None, given: Mapping[str, Any]) -> di
 def _open(
     model: str | None, settings: Mapping[str, Any], trace: Path | None, request_rate: float | None, plot: Path | None
 ) -> tuple[Deployment, Trace | None]:
+    if model and Path(model).is_file():
+        raise InputError(f"{model} is a file, not a model; a plan goes after --plan, and traffic after --trace")
     if trace is None and (plot or request_rate is not None):
         raise InputError(f"{'--plot' if plot else '--request-rate'} needs some traffic; give --trace")
     if plot:

@@ -23,7 +23,9 @@ class Flag:
 
 ENGINE_FLAGS = {
     "device": Flag(str, "auto, hpu, cuda or cpu."),
-    "kernels": Flag(str, "auto, static, hpu or triton; or by operation, as in attention=static,norm=triton."),
+    "kernels": Flag(
+        str, "auto, static, hpu, triton, ragged or packed; or by operation, as in attention=static,norm=triton."
+    ),
     "dtype": Flag(str, "auto, bfloat16, float16 or float32."),
     "quantization": Flag(str, "fp8 quantises a 16-bit checkpoint while it loads."),
     "load_format": Flag(str, "auto, or dummy for random weights."),

@@ -8,6 +8,7 @@ import typer
 
 from hpu_runtime.cli.flags import ENGINE_FLAGS, KERNEL_FLAGS, AsJson, Model, with_flags
 from hpu_runtime.cli.terminal import print_json, print_pairs, print_table, tell
+from hpu_runtime.core.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, help="Record a model's layers on one platform, and compare them on another.")
 
@@ -25,7 +26,13 @@ def record(
 ) -> None:
     """Store each layer's output, and the logits, of a short script run through real graphs."""
     from hpu_runtime.parity import compare
+    from hpu_runtime.parity.recording import Recording
 
+    if output.is_file() and output.stat().st_size:  # a model's weights have the same suffix
+        try:
+            Recording.read(output)
+        except InputError as error:
+            raise InputError(f"{output} exists and is not a recording; name another --output, or delete it") from error
     about = compare.record(model, output, engine, progress=True).about
     (print_json if as_json else print_pairs)({"recording": str(output), **about})
 

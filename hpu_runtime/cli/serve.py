@@ -42,8 +42,10 @@ def serve(
     ] = False,
     engine: dict[str, Any],
 ) -> None:
-    """Start vLLM's OpenAI server on this runtime. Other flags go to `vllm serve`. It listens on loopback unless
-    --host is given."""
+    """Start vLLM's OpenAI server on this runtime.
+
+    Other flags go to `vllm serve`. It listens on loopback unless --host is given.
+    """
     Settings.from_keywords(engine)
     require_release(allow_untested_vllm)
     own = json.dumps({**engine, ALLOW_UNTESTED: allow_untested_vllm})

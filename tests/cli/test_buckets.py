@@ -46,6 +46,8 @@ def test_a_plan_is_made_shown_and_compared(capsys, trace, tmp_path, monkeypatch)
         (["plan", *LLAMA, "--output", "absent/plan.json"], "cannot write"),
         (["plan", *LLAMA, "--plot", "plan.png"], "give --trace"),
         (["plan", *LLAMA, "--hardware", "h100", "--format", "vllm-gaudi"], "does not run on h100"),
+        (["plan", *LLAMA, "--trace", "trace.csv", "--output", "./trace.csv"], "would overwrite --trace"),
+        (["show", __file__], "a plan goes after --plan"),
         (["show", *LLAMA, "--plan", "absent.json"], "cannot read the plan"),
         (["show", *LLAMA, "--plan", "vllm-gaudi:cubic"], "vllm-gaudi:exp"),
     ],

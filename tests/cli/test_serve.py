@@ -39,8 +39,9 @@ def test_an_untested_release_is_refused_unless_allowed(capsys, monkeypatch):
         releases.require_release(allow_untested=False)
 
 
-def test_a_bad_flag_of_ours_is_refused_first(capsys):
-    outcome = run_cli(capsys, "serve", "model", "--max-graphs", 1)
+@pytest.mark.parametrize("flag", ["--max-graphs", "--max_graphs"])
+def test_a_bad_flag_of_ours_is_refused_first(capsys, flag):
+    outcome = run_cli(capsys, "serve", "model", flag, 1)
     assert outcome.status == 1 and "max_graphs must be" in outcome.err
 
 
