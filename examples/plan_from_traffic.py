@@ -6,7 +6,10 @@ from pathlib import Path
 from hpu_runtime import LLM, SamplingParams
 from hpu_runtime.planning import Deployment, fit_plan, read_trace, simulate, write_plan
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 model, folder = sys.argv[1:]
+Path(folder).mkdir(parents=True, exist_ok=True)
 traffic, plan_file = Path(folder, "traffic.jsonl"), Path(folder, "plan.json")
 limits = {"max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 256}
 prompts = [[first] * (40 + 3 * first) for first in range(16)]

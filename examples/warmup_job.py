@@ -4,6 +4,8 @@ import sys
 
 from hpu_runtime import LLM, warmup
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 model, folder = sys.argv[1:]
 report = warmup(model, cache_dir=folder, max_model_len=512, max_num_seqs=8, max_graphs=8)
 for graph in report.graphs:

@@ -26,10 +26,10 @@ def test_the_warm_up_job_hands_its_plan_to_the_next_start(checkpoints, tmp_path)
 
 
 def test_a_plan_from_recorded_traffic_is_quicker_and_is_used(checkpoints, tmp_path):
-    *speeds, passes = run("plan_from_traffic.py", checkpoints.get("llama").folder, tmp_path).splitlines()
+    *speeds, passes = run("plan_from_traffic.py", checkpoints.get("llama").folder, tmp_path / "new").splitlines()
     default, fitted = (int(line.split()[1]) for line in speeds)
     assert fitted > default
-    assert 0 < len(ast.literal_eval(passes)) <= len(json.loads((tmp_path / "plan.json").read_text())["buckets"])
+    assert 0 < len(ast.literal_eval(passes)) <= len(json.loads((tmp_path / "new/plan.json").read_text())["buckets"])
 
 
 def test_a_model_of_your_own_decodes_as_it_prefills():
