@@ -14,6 +14,7 @@ from hpu_runtime.cli.terminal import tell
 from hpu_runtime.compat.plans import read_own_plan
 from hpu_runtime.core.errors import InputError, require_choice
 from hpu_runtime.core.files import require_writable
+from hpu_runtime.core.settings import DEFAULT_MAX_GRAPHS
 from hpu_runtime.planning import Deployment, PeerBuckets, Trace
 from hpu_runtime.planning.deployment import SETTINGS
 from hpu_runtime.planning.plot import require_plot
@@ -44,7 +45,7 @@ def make_plan(
     *,
     trace: TraceFile = None,
     request_rate: Rate = None,
-    max_graphs: Annotated[int, typer.Option(help="The most buckets.")] = 32,
+    max_graphs: Annotated[int, typer.Option(help="The most buckets.")] = DEFAULT_MAX_GRAPHS,
     mixed_passes: Annotated[bool | None, typer.Option(help="Let prompts and decodes share a pass.")] = None,
     file_format: Annotated[str, typer.Option("--format", help="json, or vllm-gaudi for its bucket file.")] = "json",
     output: Annotated[Path | None, typer.Option(help="The file to write.")] = None,

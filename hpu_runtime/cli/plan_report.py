@@ -9,7 +9,8 @@ from graphs import Plan, worst_padding
 from hpu_runtime.cli.terminal import print_json, print_pairs, print_table
 from hpu_runtime.core.plan_file import LIMITS, bucket_fields
 from hpu_runtime.planning import Deployment, Outcome, PeerBuckets, Trace, simulate
-from hpu_runtime.planning.plot import buckets_of, plot
+from hpu_runtime.planning.export import buckets_of
+from hpu_runtime.planning.plot import plot
 
 _ROWS: Mapping[str, Callable[[Outcome], str]] = {
     "graphs": lambda each: str(each.graphs),

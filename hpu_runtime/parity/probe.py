@@ -77,6 +77,7 @@ class Probe:
     def run(self, token_ids: Ints, forced: Tensor | None = None) -> Outputs:
         """With `forced`, each layer reads that in place of the layer before, so no error carries over."""
         hidden, logits, done = [], [], 0
+        self._runner.watch.reset()
         for scripted in self.script.passes:
             tokens = int(scripted.counts.sum())
             for index, tap in enumerate(self._taps):

@@ -1,5 +1,6 @@
 """A model on some cards under some limits: all that a plan depends on, apart from the traffic."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from hpu_runtime.loading.checkpoint import read_config
 from hpu_runtime.models.families import read_model_config
 from hpu_runtime.planning.calibration import calibrate
 from hpu_runtime.planning.presets import PRESETS
+
+_logger = logging.getLogger("hpu_runtime")
 
 SETTINGS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size", "enable_prefix_caching", "kernels"),
@@ -88,6 +91,13 @@ class Deployment:
             )
         if (timed.block_size, timed.cards) != (self.limits.block_size, self.cards):
             raise InputError(f"{path} has block_size {timed.block_size} and {timed.cards} cards; plan for the same")
+        if self.hardware not in timed.chip.lower():
+            _logger.warning(
+                "%s was timed on %r, but the memory is that of %s; set hardware to match",
+                path,
+                timed.chip,
+                self.hardware,
+            )
         self.cost, self.calibration_error = calibrate(self.cost, timed)
         self.mixed_passes = any(each.bucket.is_mixed for each in timed.buckets)
         self.build_seconds = sum(each.build_seconds for each in timed.buckets) / len(timed.buckets)

@@ -42,9 +42,10 @@ def configure(config: VllmConfig) -> RequestRules:
             _take_picture_settings(model.multimodal_config, own)
     settings = Settings.from_keywords(chosen_settings(config))
     _prepare_workers(settings, config.parallel_config.nnodes)
-    specs = ours.cache_specs(settings.cache_format(ours.longest_request(model.max_model_len)))
-    for spec in set(specs):
-        spec.of_rank(0, settings.tensor_parallel_size)
+    # Refuses heads that the ranks cannot share, before any worker starts.
+    ours.rank_cache_specs(
+        settings.cache_format(ours.longest_request(model.max_model_len)), settings.tensor_parallel_size
+    )
     if not isinstance(ours.encoder, VisionConfig):
         return RequestRules(ours.vocab_size, model.max_model_len)
     pictures = PictureLimits.read(ours.encoder, *checkpoint.processors(), settings)

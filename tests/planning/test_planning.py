@@ -182,11 +182,12 @@ def test_timings_predict_untimed_buckets_and_decide_on_mixing(llama, tmp_path, p
     assert any(each.prompt_tokens and each.decode_rows for each in fit_plan(calibrated, traffic()).buckets) == pays
 
 
-def test_warm_up_writes_timings_with_mixed_probes(checkpoints, device, tmp_path):
+def test_warm_up_writes_timings_with_mixed_probes(checkpoints, device, tmp_path, caplog):
     folder, path = checkpoints.get("llama").folder, tmp_path / "timings.json"
     warmup(folder, device=device, kernels="static", timings=path, max_graphs=3, num_gpu_blocks_override=9, **TINY)
     assert sum(bool(each.bucket.prompt_tokens and each.bucket.decode_rows) for each in Timings.read(path).buckets) == 3
     assert Deployment(folder, timings=path, **TINY).mixed_passes
+    assert device == "hpu" or "but the memory is that of gaudi2" in caplog.text
     with pytest.raises(InputError, match="times another model"):
         Deployment(preset="llama-3.1-8b", timings=path)
 
