@@ -1,19 +1,27 @@
+import atexit
+import gc
 import os
+import runpy
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 KERNELS = {"cpu": ["static", "triton", "auto"], "cuda": ["static", "triton"], "hpu": ["static", "hpu"]}
+SITE = Path(__file__).parent / "support/site"
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=KERNELS, help="the platform that the tests run on")
+    parser.addoption("--max-graphs", type=int, default=6, help="the size of a plan, where a test names none")
 
 
 def pytest_configure(config):
     device = config.getoption("device")
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+        runpy.run_path(SITE / "sitecustomize.py")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SITE)]))
 
     from hpu_runtime import InputError
     from hpu_runtime.platforms import open_platform
@@ -55,6 +63,12 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.name != "test_suite_through_the_double.py")
 
 
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # what has been imported stays, so later collections need not scan it
+    atexit.register(gc.unfreeze)  # or Triton reports leaks
+
+
 def pytest_generate_tests(metafunc):
     if "kernels" in metafunc.fixturenames:
         metafunc.parametrize("kernels", KERNELS[metafunc.config.getoption("device")], indirect=True)
@@ -75,7 +89,7 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def start(device):
+def start(request, device):
     """Starts an engine on a checkpoint, with limits that small requests can reach."""
     from hpu_runtime import LLM
 
@@ -87,7 +101,7 @@ def start(device):
         "max_model_len": 128,
         "max_num_seqs": 5,
         "max_num_batched_tokens": 48,
-        "max_graphs": 6,
+        "max_graphs": request.config.getoption("max_graphs"),
         "num_gpu_blocks_override": 40,
         "async_scheduling": True,
     }
