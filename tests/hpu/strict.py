@@ -4,12 +4,23 @@ import logging
 
 import gaudi_double
 import pytest
+import torch._dynamo.guards
 
 from graphs import GraphSet
 from hpu_runtime.runner.startup import Startup
+from hpu_runtime.sampling import sampler
+from tests.support.double import FEW_HALVINGS
 
 # pytest gives a handler to each logger that does not propagate, and with one torch describes every trace at length.
 logging.getLogger("torch.__trace").propagate = True
+# After each trace, Dynamo flushes the processor's caches to time the guards for a log.
+torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+
+
+@pytest.fixture(autouse=True)
+def _short_bisection(request, monkeypatch):
+    if request.path.parent.name in ("models", "quantization"):
+        monkeypatch.setattr(sampler, "HALVINGS", FEW_HALVINGS)
 
 
 @pytest.fixture(autouse=True)

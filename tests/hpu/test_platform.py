@@ -5,12 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from hpu_runtime import InputError
 from hpu_runtime.platforms import hpu_environment, open_platform
-from tests.support.double import ROOT, SMALL_FLAGS, command, script
+from tests.support.double import ROOT, SMALL_FLAGS, command, command_with_few_halvings, script
 
 pytestmark = pytest.mark.double
 
@@ -164,7 +165,8 @@ print(json.dumps([results, stats.slow_paths]))
 def test_warm_up_does_not_grow_with_depth_and_traces_once_a_bucket(tmp_path, checkpoints, mode):
     def counts(layers, *more):
         folder = checkpoints.get("llama", num_hidden_layers=layers).folder
-        run = command(tmp_path, "warmup", folder, *SMALL_FLAGS, "--gpu-memory-utilization", 0.05, *more, mode=mode)
+        flags = [*SMALL_FLAGS, "--gpu-memory-utilization", 0.05, *more]
+        run = command_with_few_halvings(tmp_path, "warmup", folder, *flags, mode=mode)
         assert run.status == 0, run.err
         assert not any(run.counts[name] for name in ("refusals", "splits", "table_copies", "cpu_fallbacks"))
         return run.counts
@@ -181,11 +183,12 @@ def test_warm_up_does_not_grow_with_depth_and_traces_once_a_bucket(tmp_path, che
 @pytest.mark.parametrize("mode", ["compile", "lazy"])
 def test_a_filled_cache_is_reused_whatever_memory_is_free(tmp_path, checkpoint, mode):
     cache = ["--cache-dir", tmp_path / "cache"]
-    first = command(tmp_path, "warmup", checkpoint.folder, *SMALL_FLAGS, *cache, "--json", mode=mode, memory=2**24)
+    run = partial(command_with_few_halvings if mode == "compile" else command, tmp_path, mode=mode)
+    first = run("warmup", checkpoint.folder, *SMALL_FLAGS, *cache, "--json", memory=2**24)
     assert first.json["compilations"] > 0 and first.json["manifest"] == "absent"
     assert all(graph["memory_bytes"] > 0 for graph in first.json["graphs"] if graph["bucket"])
     stored = (tmp_path / "cache/manifest.json").read_text()
-    later = command(tmp_path, "generate", checkpoint.folder, *cache, "--prompt", "hi", "--top-p", 0.9, mode=mode)
+    later = run("generate", checkpoint.folder, *cache, "--prompt", "hi", "--top-p", 0.9)
     assert (later.status, later.counts["compilations"]) == (0, 0), later.err
     assert f"{first.json['num_blocks']} cache blocks" in later.err and "warning" not in later.err
     if mode == "lazy":
@@ -211,7 +214,7 @@ def test_the_users_own_recipe_cache_is_kept(tmp_path, checkpoint):
 def test_a_recording_from_the_cpu_checks_on_the_double(tmp_path, checkpoint, mode):
     options = ["--device", "cpu", "--dtype", "bfloat16", "--block-size", 16, "--output", tmp_path / "cpu"]
     assert command(tmp_path, "parity", "record", checkpoint.folder, *options).status == 0
-    run = command(tmp_path, "parity", "check", tmp_path / "cpu", "--json", mode=mode)
+    run = command_with_few_halvings(tmp_path, "parity", "check", tmp_path / "cpu", "--json", mode=mode)
     assert run.json["passed"] and run.json["checked_on"]["kernels"]["attention.prompt"] == "hpu"
     assert not any(run.counts[name] for name in ("refusals", "splits", "table_copies", "cpu_fallbacks"))
 

@@ -6,34 +6,51 @@ from tests.support.double import run_tests_on_double
 
 pytestmark = pytest.mark.double
 
-PARITY = "tests/models/test_parity.py"
+PARITY = "models/test_parity.py"
 LLAMA = "llama and not llama4"
-ONE_FAMILY = f"({LLAMA} and (edges or preemption or bfloat16) or mixtral and edges)"
+ONE_FAMILY = f"{LLAMA} and (edges or preemption or bfloat16) or mixtral and edges"
 # Between them they have every form of attention, and Mamba2.
 OTHER_FORMS = "(gemma3 or llama4 or bloom or deepseek_v3 or granite_hybrid)"
 # Tracing is slow, so only the fused kernels go through the compiler; the double's lazy mode takes all the rest.
-RUNS = [
-    ("compile", "gaudi3", PARITY, f"{ONE_FAMILY} and not static"),
-    ("compile", "gaudi2", PARITY, f"({LLAMA} or mixtral and not static) and edges"),
-    ("compile", "gaudi3", PARITY, f"(edges and {OTHER_FORMS} or mixed) and not static"),
-    ("compile", "gaudi3", "tests/models", "one_batch and not static and not qwen2_vl"),
-    ("compile", "gaudi2", "tests/quantization", "hpu and (modelopt or mixtral or spelling0)"),
-    ("compile", "gaudi3", "tests/mamba", "not static and (filler or self_check or snapshots)"),
-    ("lazy", "gaudi3", "tests/models", "(test_vision or test_whisper or test_state_cache) and not real_model"),
-    ("lazy", "gaudi2", "tests/quantization", "fp8"),
-    ("lazy", "gaudi3", "tests/mamba", "mixer"),
-    ("lazy", "gaudi2", "tests/attention", "test_forms or test_encoder"),
-    ("compile", "gaudi3", "tests/engine/test_sampling_options.py", "penalties and 6"),
-    ("lazy", "gaudi2", PARITY, ONE_FAMILY),
-    ("lazy", "gaudi3", PARITY, "edges or preemption or mixed or bfloat16"),
-    ("lazy", "gaudi3", "tests/attention/test_attention.py", "packing or poison or filler or softmax"),
-    ("lazy", "gaudi3", "tests/engine/test_sampling_options.py", "every_sampler"),
-    ("lazy", "gaudi2", "tests/moe/test_experts.py", "not half_precision"),
-    ("compile", "gaudi3", "tests/moe/test_experts.py", "(odd or shards or channel) and (hpu or tiled)"),
-    ("lazy", "gaudi3", "tests/runner/test_runner.py", "copied or uploads or mask"),
-]
+# Files share a process, and with it the imports and the traces of the head. The tests of the head's own warm-up come
+# first in theirs, so that no other engine has built what they must find built.
+RUNS = {
+    "compile-gaudi3": {
+        "engine/test_sampling_options.py": "penalties and 6",
+        PARITY: f"({ONE_FAMILY} or edges and {OTHER_FORMS} or mixed) and not static",
+        "models/test_vision.py": "one_batch and not static and not qwen2_vl",
+        "models/test_whisper.py": "one_batch and not static",
+        "mamba/test_mixer.py": "not static and (filler or self_check or snapshots)",
+        "moe/test_experts.py": "(odd or shards or channel) and (hpu or tiled)",
+    },
+    "compile-gaudi2": {
+        PARITY: f"({LLAMA} or mixtral and not static) and edges",
+        "quantization/test_fp8_models.py": "hpu and (modelopt or mixtral or spelling0)",
+    },
+    "lazy-gaudi3-models": {
+        PARITY: "edges or preemption or mixed or bfloat16",
+        "models/test_state_cache.py": "",
+        "models/test_vision.py": "",
+        "models/test_whisper.py": "not real_model",
+    },
+    "lazy-gaudi2": {
+        PARITY: ONE_FAMILY,
+        "quantization/test_fp8_matmul.py": "",
+        "quantization/test_fp8_models.py": "",
+        "attention/test_encoder.py": "",
+        "attention/test_forms.py": "",
+        "moe/test_experts.py": "not half_precision",
+    },
+    "lazy-gaudi3-parts": {
+        "engine/test_sampling_options.py": "every_sampler",
+        "runner/test_runner.py": "copied or uploads or mask",
+        "attention/test_attention.py": "packing or poison or filler or softmax",
+        "mamba/test_mixer.py": "",
+    },
+}
 
 
-@pytest.mark.parametrize(("mode", "chip", "path", "selection"), RUNS)
-def test_the_suite_passes(mode, chip, path, selection, tmp_path):
-    run_tests_on_double(tmp_path, mode, chip, path, selection)
+@pytest.mark.parametrize("run", RUNS)
+def test_the_suite_passes(run, tmp_path):
+    mode, chip, *_ = run.split("-")
+    run_tests_on_double(tmp_path, mode, chip, RUNS[run])

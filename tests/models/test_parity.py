@@ -22,7 +22,8 @@ SCORED = SamplingParams(temperature=0, max_tokens=6, logprobs=5, prompt_logprobs
 def test_batches_across_block_chunk_and_bucket_edges(start, checkpoints, family, kernels, interpret_only):
     interpret_only("qwen3", "mixtral", "gemma3", "llama4", "bloom", "deepseek_v3", "mamba2", "nemotron_h")
     checkpoint = checkpoints.get(family)
-    llm = start(checkpoint, kernels=kernels)
+    # Llama keeps the whole plan even where --max-graphs cuts it for the others.
+    llm = start(checkpoint, kernels=kernels, **{"max_graphs": 6} if family == "llama" else {})
     results = llm.generate(random_prompts(1, 15, 16, 17, 49, 30), SCORED)
     assert_matches_transformers(checkpoint, results)
     for result in results:

@@ -1,6 +1,7 @@
 """Runs the product in a process whose Gaudi SDK is the double."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from tests.sdk_double.launch import environment
 ROOT = Path(__file__).parents[2]
 SMALL = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16, "max_graphs": 2, "block_size": 16}
 SMALL_FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_', '-')}", value)]
+# The sampler's bisection unrolls into the longest trace of all. Tests that judge no draw can do with two rounds of it.
+FEW_HALVINGS = 2
 
 
 @dataclass
@@ -39,6 +42,16 @@ def command(tmp_path, *arguments, **options):
     return run_on_double(tmp_path, ["-m", "hpu_runtime", *arguments], **options)
 
 
+def command_with_few_halvings(tmp_path, *arguments, **options):
+    code = f"""
+from hpu_runtime.cli import main
+from hpu_runtime.sampling import sampler
+sampler.HALVINGS = {FEW_HALVINGS}
+main()
+"""
+    return run_on_double(tmp_path, ["-c", code, *arguments], **options)
+
+
 def script(tmp_path, code, checkpoint, **options):
     """`code` has `start(**settings)`, `tokens(llm)` and `gaudi_double`, and prints JSON."""
     preamble = f"""
@@ -51,14 +64,19 @@ tokens = lambda llm: llm.generate(list(range(20)), SamplingParams(max_tokens=5))
     return run_on_double(tmp_path, ["-c", preamble + code], **options)
 
 
-def run_tests_on_double(tmp_path, mode, chip, path, selection):
-    """This suite's own tests, with `--device hpu`."""
-    options = ["-q", "-p", "tests.hpu.strict", "-p", "no:cacheprovider", "--tb=short", f"--basetemp={tmp_path}/inner"]
+def run_tests_on_double(tmp_path, mode, chip, selections):
+    """This suite's own tests, with `--device hpu`. `selections` has a `-k` expression, or "", for each file."""
+    options = ["-v", "-p", "tests.hpu.strict", "-p", "no:cacheprovider", "--tb=short", f"--basetemp={tmp_path}/inner"]
+    if mode == "compile":
+        options.append("--max-graphs=2")  # each bucket is a trace of the whole model
+    chosen = [Path(path).name + (f" and ({words})" if words else "") for path, words in selections.items()]
+    options += ["-k", " or ".join(chosen), *(f"tests/{path}" for path in selections)]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, "--device", "hpu", path, "-k", selection],
+        [sys.executable, "-m", "pytest", *options, "--device", "hpu"],
         env=environment(mode, chip, block_size=16),
         cwd=ROOT,
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]
+    assert [path for path in selections if not re.search(f"{path}::.* PASSED", run.stdout)] == []
