@@ -1,6 +1,30 @@
+import gc
 import os
+from itertools import count
+
+import pytest
 
 from tests.support.server import PRIVATE
 
 # Before vLLM is imported. Its engine runs in this process, which saves starting one for each model.
 os.environ.update(PRIVATE, VLLM_PLUGINS="hpu_runtime", VLLM_ENABLE_V1_MULTIPROCESSING="0", OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _imports_stay_frozen():
+    """An engine's start and end would each unfreeze or scan every imported object, which takes longer than a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_inspection_apart():
+    """vLLM starts a process to inspect each image model. One shows that the plugin loads there too."""
+    from vllm.model_executor.models import registry
+
+    apart, calls = registry._run_in_subprocess, count()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect() if next(calls) else apart(inspect))
+        yield
