@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 
@@ -183,12 +182,11 @@ def test_warm_up_does_not_grow_with_depth_and_traces_once_a_bucket(tmp_path, che
 @pytest.mark.parametrize("mode", ["compile", "lazy"])
 def test_a_filled_cache_is_reused_whatever_memory_is_free(tmp_path, checkpoint, mode):
     cache = ["--cache-dir", tmp_path / "cache"]
-    run = partial(command_with_few_halvings if mode == "compile" else command, tmp_path, mode=mode)
-    first = run("warmup", checkpoint.folder, *SMALL_FLAGS, *cache, "--json", memory=2**24)
+    first = command(tmp_path, "warmup", checkpoint.folder, *SMALL_FLAGS, *cache, "--json", mode=mode, memory=2**24)
     assert first.json["compilations"] > 0 and first.json["manifest"] == "absent"
     assert all(graph["memory_bytes"] > 0 for graph in first.json["graphs"] if graph["bucket"])
     stored = (tmp_path / "cache/manifest.json").read_text()
-    later = run("generate", checkpoint.folder, *cache, "--prompt", "hi", "--top-p", 0.9)
+    later = command(tmp_path, "generate", checkpoint.folder, *cache, "--prompt", "hi", "--top-p", 0.9, mode=mode)
     assert (later.status, later.counts["compilations"]) == (0, 0), later.err
     assert f"{first.json['num_blocks']} cache blocks" in later.err and "warning" not in later.err
     if mode == "lazy":

@@ -43,6 +43,7 @@ def command(tmp_path, *arguments, **options):
 
 
 def command_with_few_halvings(tmp_path, *arguments, **options):
+    """It imports torch before the command can name a cache folder, so it is not for tests of one."""
     code = f"""
 from hpu_runtime.cli import main
 from hpu_runtime.sampling import sampler
