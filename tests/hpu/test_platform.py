@@ -10,7 +10,7 @@ import pytest
 
 from hpu_runtime import InputError
 from hpu_runtime.platforms import hpu_environment, open_platform
-from tests.support.double import ROOT, SMALL_FLAGS, command, script
+from tests.support.double import ROOT, SMALL_FLAGS, command, command_with_few_halvings, script
 
 pytestmark = pytest.mark.double
 
@@ -164,7 +164,8 @@ print(json.dumps([results, stats.slow_paths]))
 def test_warm_up_does_not_grow_with_depth_and_traces_once_a_bucket(tmp_path, checkpoints, mode):
     def counts(layers, *more):
         folder = checkpoints.get("llama", num_hidden_layers=layers).folder
-        run = command(tmp_path, "warmup", folder, *SMALL_FLAGS, "--gpu-memory-utilization", 0.05, *more, mode=mode)
+        flags = [*SMALL_FLAGS, "--gpu-memory-utilization", 0.05, *more]
+        run = command_with_few_halvings(tmp_path, "warmup", folder, *flags, mode=mode)
         assert run.status == 0, run.err
         assert not any(run.counts[name] for name in ("refusals", "splits", "table_copies", "cpu_fallbacks"))
         return run.counts
@@ -211,7 +212,7 @@ def test_the_users_own_recipe_cache_is_kept(tmp_path, checkpoint):
 def test_a_recording_from_the_cpu_checks_on_the_double(tmp_path, checkpoint, mode):
     options = ["--device", "cpu", "--dtype", "bfloat16", "--block-size", 16, "--output", tmp_path / "cpu"]
     assert command(tmp_path, "parity", "record", checkpoint.folder, *options).status == 0
-    run = command(tmp_path, "parity", "check", tmp_path / "cpu", "--json", mode=mode)
+    run = command_with_few_halvings(tmp_path, "parity", "check", tmp_path / "cpu", "--json", mode=mode)
     assert run.json["passed"] and run.json["checked_on"]["kernels"]["attention.prompt"] == "hpu"
     assert not any(run.counts[name] for name in ("refusals", "splits", "table_copies", "cpu_fallbacks"))
 
