@@ -213,6 +213,7 @@ def test_a_recording_from_the_cpu_checks_on_the_double(tmp_path, checkpoint, mod
     options = ["--device", "cpu", "--dtype", "bfloat16", "--block-size", 16, "--output", tmp_path / "cpu"]
     assert command(tmp_path, "parity", "record", checkpoint.folder, *options).status == 0
     run = command_with_few_halvings(tmp_path, "parity", "check", tmp_path / "cpu", "--json", mode=mode)
+    assert "rose after warm-up" not in run.err
     assert run.json["passed"] and run.json["checked_on"]["kernels"]["attention.prompt"] == "hpu"
     assert not any(run.counts[name] for name in ("refusals", "splits", "table_copies", "cpu_fallbacks"))
 
