@@ -71,8 +71,8 @@ def main() -> None:
     for name, lengths in (("1 prompt of 32", [32]), ("32 prompts of 16 to 256", np.geomspace(16, 256, 32).astype(int))):
         prompts = [random.integers(20, 49152, length).tolist() for length in random.permutation(lengths)]
         # Where the CPU emulates bfloat16, a whole batch in it takes minutes, so a short trial picks the dtype.
-        trial = [prompt[:2] for prompt in prompts]
-        trials = medians({model: partial(peer_generate, model, trial, 32, 16) for model in (wide, narrow)}, 1)
+        trial = [prompt[:16] for prompt in prompts]
+        trials = medians({model: partial(peer_generate, model, trial, 32, 8) for model in (wide, narrow)}, 1)
         models = [wide, narrow] if trials[narrow] < 2 * trials[wide] else [wide]
         peers = {
             f"{model.dtype}, batches of {batch}": partial(peer_generate, model, prompts, batch)
