@@ -32,7 +32,9 @@ def record(
         try:
             Recording.read(output)
         except InputError as error:
-            raise InputError(f"{output} exists and is not a recording; name another --output, or delete it") from error
+            raise InputError(
+                f"{output} exists and is not an intact recording; name another --output, or delete it"
+            ) from error
     about = compare.record(model, output, engine, progress=True).about
     (print_json if as_json else print_pairs)({"recording": str(output), **about})
 

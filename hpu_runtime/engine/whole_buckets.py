@@ -1,6 +1,6 @@
 """Under load, a step takes just the prompt tokens that fill a mixed bucket, and leaves the rest to the next.
 
-The next step runs anyway, for the decodes. So each step is one pass, with no padding.
+The next step runs anyway, for the decodes. So most steps are one pass, whose prompt half has no padding.
 """
 
 from collections.abc import Iterable
@@ -8,12 +8,10 @@ from collections.abc import Iterable
 from graphs import Bucket
 
 _LEAST_ROWS = 7 / 8  # of a bucket's
-_LEAST_TOKENS = 1 / 4  # of those that the step could take; a plan with no such bucket would starve the rows
+_LEAST_TOKENS = 1 / 4  # of those that the step could take; fewer would keep prompts waiting
 
 
 def prompt_budget(mixed: Iterable[Bucket], rows: int, tokens: int) -> int | None:
     """How many of the prompt `tokens` that could go with `rows` decodes should, or None for all."""
     sizes = [b.prompt_tokens for b in mixed if b.decode_rows * _LEAST_ROWS <= rows <= b.decode_rows]
-    if max(sizes, default=0) < tokens * _LEAST_TOKENS:
-        return None
-    return max((size for size in sizes if size <= tokens), default=None)
+    return max((size for size in sizes if tokens * _LEAST_TOKENS <= size <= tokens), default=None)

@@ -26,7 +26,7 @@ _LEAST_BUSY = 0.8  # below this share of the processors' time, the library's cho
 
 
 def pays(x: Tensor, weight: Tensor) -> bool:
-    if len(x) <= _SIDE.value or x.element_size() != 2 or x[0].nbytes % 16:
+    if x.dim() != 2 or len(x) <= _SIDE.value or x.element_size() != 2 or x[0].nbytes % 16:
         return False
     turns = triton.cdiv(len(x), _SIDE.value) * triton.cdiv(len(weight) // 2, _SIDE.value) / processors(x.device)
     return turns >= max(1, _LEAST_BUSY * math.ceil(2 * turns) / 2)

@@ -8,7 +8,7 @@ from tests.support.double import ROOT
 
 
 def test_every_triton_kernel_compiles_for_an_h100():
-    pytest.importorskip("triton", reason="Triton is published for Linux only")
+    triton = pytest.importorskip("triton", reason="Triton is published for Linux only")
     command, env = [sys.executable, "-m", "tests.support.compile_for_hopper"], os.environ | {"TRITON_INTERPRET": "0"}
     run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
@@ -25,8 +25,9 @@ def test_every_triton_kernel_compiles_for_an_h100():
     experts = {"route_kernel", "sort_kernel", "matmul_kernel", "sum_kernel", "one_token_kernel", "_quantize_kernel"}
     mamba = {"convolve_prompts_kernel", "convolve_rows_kernel", "scan_kernel", "state_step_kernel", "gated_norm_kernel"}
     attention = {"write_kernel", "prefill_kernel", "decode_kernel", "merge_kernel"}
-    # Gluon kernels are compiled only by the release of Triton that they were written for.
-    assert set(run.stdout.split()) - {"gated_matmul_kernel"} == {
+    if triton.__version__.startswith("3.6."):
+        layers |= {"gluon.gated_matmul_kernel", "gluon.prefill_kernel"}
+    assert set(run.stdout.split()) == {
         *attention,
         *layers,
         *experts,

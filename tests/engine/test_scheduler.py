@@ -159,7 +159,7 @@ def prompt_tokens_beside_decodes(queued, sizes):
 def test_steps_are_cut_to_fill_mixed_buckets_only_while_requests_queue():
     assert prompt_tokens_beside_decodes(1, [32, 128]) == [128, 128, 32, 12, 0]
     assert prompt_tokens_beside_decodes(0, [32, 128]) == [300, 0, 0, 0, 0]
-    assert prompt_tokens_beside_decodes(1, [32]) == [300, 0, 0, 0, 0]
+    assert prompt_tokens_beside_decodes(1, [32, 512]) == [300, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("forms", [["state"], ["state", "full"]])

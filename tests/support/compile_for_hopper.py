@@ -43,7 +43,7 @@ class AbsentH100:
 def compile_only(function, *arguments, grid, warmup, launch=JITFunction.run, **options):
     kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
     assert kernel.metadata.shared <= _SHARED_MEMORY
-    print(kernel.name)
+    print("gluon." * function.is_gluon() + kernel.name)
 
 
 def compile_in_place_of_launching():
