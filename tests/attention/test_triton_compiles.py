@@ -7,11 +7,22 @@ import pytest
 from tests.support.double import ROOT
 
 
-def test_every_triton_kernel_compiles_for_an_h100():
-    triton = pytest.importorskip("triton", reason="Triton is published for Linux only")
-    command, env = [sys.executable, "-m", "tests.support.compile_for_hopper"], os.environ | {"TRITON_INTERPRET": "0"}
-    run = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+triton = pytest.importorskip("triton", reason="Triton is published for Linux only")
+
+
+def compiled(*flags):
+    command = [sys.executable, "-m", "tests.support.compile_for_hopper", *flags]
+    run = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
+    return set(run.stdout.split())
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="they were written for Triton 3.6")
+def test_the_gluon_kernels_compile_for_an_h100():
+    assert compiled("--gluon") == {"gated_matmul_kernel", "prefill_kernel"}
+
+
+def test_every_triton_kernel_compiles_for_an_h100():
     layers = {
         "_norm_kernel",
         "_rotate_kernel",
@@ -25,9 +36,7 @@ def test_every_triton_kernel_compiles_for_an_h100():
     experts = {"route_kernel", "sort_kernel", "matmul_kernel", "sum_kernel", "one_token_kernel", "_quantize_kernel"}
     mamba = {"convolve_prompts_kernel", "convolve_rows_kernel", "scan_kernel", "state_step_kernel", "gated_norm_kernel"}
     attention = {"write_kernel", "prefill_kernel", "decode_kernel", "merge_kernel"}
-    if triton.__version__.startswith("3.6."):
-        layers |= {"gluon.gated_matmul_kernel", "gluon.prefill_kernel"}
-    assert set(run.stdout.split()) == {
+    assert compiled() == {
         *attention,
         *layers,
         *experts,

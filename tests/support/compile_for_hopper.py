@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for an H100 without one. The interpreter accepts much that the compiler does not."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from tests.support import mamba_rig
 from tests.support.attention_rig import Rig
 
 _SHARED_MEMORY = 227 * 1024
+GLUON = "--gluon" in sys.argv  # those kernels, in place of the others
 
 
 class AbsentH100:
@@ -41,9 +43,11 @@ class AbsentH100:
 
 
 def compile_only(function, *arguments, grid, warmup, launch=JITFunction.run, **options):
+    if function.is_gluon() != GLUON:
+        return
     kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
     assert kernel.metadata.shared <= _SHARED_MEMORY
-    print("gluon." * function.is_gluon() + kernel.name)
+    print(kernel.name)
 
 
 def compile_in_place_of_launching():
@@ -55,7 +59,7 @@ if __name__ == "__main__":
     compile_in_place_of_launching()
     layer.triton_objection = lambda kernels: None
     triton_tiles._tuned = lambda *_: True
-    triton_tiles.runs_gluon = lambda _: triton.__version__.startswith("3.6.")
+    triton_tiles.runs_gluon = lambda _: GLUON
 
     x, scores = torch.zeros(4, 4096, dtype=torch.bfloat16), torch.zeros(2, 128256)
     heads = x.view(4, 32, 128)
@@ -65,7 +69,7 @@ if __name__ == "__main__":
         triton_layers.activate(x, kind, gated=kind != "relu2")
     sample(scores.bfloat16(), torch.zeros(len(Field), 2), scores.int(), scores)
     activate_to_fp8(x, "silu", True, None)
-    if triton_tiles.runs_gluon(x.device):
+    if GLUON:
         from hpu_runtime.layers.hopper_gated import gated_matmul
 
         gated_matmul(x, x, "silu")
