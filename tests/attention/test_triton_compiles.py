@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.double import ROOT
 
-
 triton = pytest.importorskip("triton", reason="Triton is published for Linux only")
 
 
