@@ -91,19 +91,21 @@ def _device_guard() -> Path:
 def _distributions(sdk: str, torch_version: str) -> Path:
     """Return a folder of package metadata: the plugin's, and torch's with the simulated build in its version."""
     plugin_version = sdk if sdk.count(".") > 2 else f"{sdk}.500"  # Intel's versions end in a build number.
-    entry = _cache_entry(plugin_version, torch_version, _ENTRY_POINTS)
+    # This metadata hides torch's own, whose entry points are how torch 2.14 finds gloo.
+    torch_entry_points = metadata.distribution("torch").read_text("entry_points.txt")
+    entry = _cache_entry(plugin_version, torch_version, _ENTRY_POINTS, torch_entry_points)
     if not entry.exists():
         with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
             draft = Path(scratch) / "draft"
-            _dist_info(draft, "torch", torch_version)
-            (_dist_info(draft, "habana-torch-plugin", plugin_version) / "entry_points.txt").write_text(_ENTRY_POINTS)
+            _write_dist_info(draft, "torch", torch_version, torch_entry_points)
+            _write_dist_info(draft, "habana-torch-plugin", plugin_version, _ENTRY_POINTS)
             _publish(draft, entry)
     return entry
 
 
-def _dist_info(parent: Path, name: str, version: str) -> Path:
+def _write_dist_info(parent: Path, name: str, version: str, entry_points: str) -> None:
     folder = parent / f"{name.replace('-', '_')}-{version}.dist-info"
     folder.mkdir(parents=True)
     (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     (folder / "top_level.txt").write_text("torch\n" if name == "torch" else "habana_frameworks\n")
-    return folder
+    (folder / "entry_points.txt").write_text(entry_points)
