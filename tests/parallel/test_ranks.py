@@ -86,7 +86,7 @@ def test_two_ranks_equal_one(checkpoints, tmp_path, tmp_path_factory):
     heard = {"prompt_token_ids": [1, 2], "multi_modal_data": {"audio": str(tmp_path / "clip.wav")}}
     cases["vision"] = case(vision_checkpoint(tmp_path_factory.mktemp, "qwen3_vl").folder, [seen])
     cases["whisper"] = case(whisper_checkpoint(tmp_path_factory.mktemp).folder, [heard])
-    # With these scales, a rank rounds each number as one process does.
+    # In these formats, a rank scales each number as one process does.
     for name, family in (("fp8-static", "llama"), ("fp8-block", "mixtral")):
         (tmp_path / name).mkdir()
         cases[name] = case(publish(checkpoints.get(family, **IN_BLOCKS), tmp_path / name, name)[0])
