@@ -16,6 +16,7 @@ from benchmarks.engines import ARCHITECTURES, ENGINES, PEERS, Engine, config_fol
 from benchmarks.gpu import Ceilings
 from benchmarks.table import print_table
 from benchmarks.timeline import IDLE, step_profile
+from hpu_runtime.core.feed_forward_config import MlpConfig
 from hpu_runtime.planning import Deployment
 
 SHORT, LONG = 16, 144
@@ -89,6 +90,8 @@ def floor(model: str, ceilings: Ceilings, batch: int, length: int) -> float:
     read += batch * (body.per_row + attention.per_block * (length + (SHORT + LONG) / 2) / attention.block_size)
     compute = tokens * (body.dense_per_token + body.experts_per_token)
     compute += batch * head.dense_per_token if batch else attention.per_pair * length * length / 2
+    if not batch and isinstance(last := deployment.config.blocks[-1][-1].body, MlpConfig):  # only one token needs it
+        compute -= (length - 1) * 2 * last.parameters(deployment.config.hidden_size) / rates.flops
     return ceilings.floor(read * rates.bytes_per_second, compute * rates.flops)
 
 

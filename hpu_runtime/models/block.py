@@ -1,6 +1,7 @@
 """A block of the decoder, built from its description."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -29,7 +30,7 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         self._deep_feature = deep_feature
-        self.sublayers = nn.ModuleList(_Residual(context, model, each, name) for each in sublayers)
+        self.sublayers = nn.ModuleList(Residual(context, model, each, name) for each in sublayers)
 
     def forward(self, stream: Stream, context: PassContext) -> Stream:
         for sublayer in self.sublayers:
@@ -38,8 +39,14 @@ class Block(nn.Module):
             return stream
         return stream[0], stream[1] + context.deep_features[self._deep_feature]
 
+    def pop_mlp(self) -> "Residual | None":
+        """Give up the MLP that ends this block, if one does."""
+        if self._deep_feature is None and isinstance(self.sublayers[-1].body, MLP):
+            return cast(Residual, self.sublayers.pop(-1))
+        return None
 
-class _Residual(nn.Module):
+
+class Residual(nn.Module):
     def __init__(self, context: BuildContext, model: ModelConfig, sublayer: Sublayer, block: str) -> None:
         super().__init__()
         self._residual_scale, self._ranks = model.residual_scale, context.ranks
@@ -52,6 +59,10 @@ class _Residual(nn.Module):
     def forward(self, stream: Stream, context: PassContext) -> Stream:
         x, residual = self.norm.of_sum(*stream, self._residual_scale)
         return self.post_norm(self._ranks.sum(self._run(x, context))), residual
+
+    def mlp_update(self, residual: Tensor) -> Tensor:
+        """What this sublayer, an MLP, adds to any rows of the stream. It needs no pass."""
+        return self.post_norm(self._ranks.sum(self.body(self.norm(residual))))
 
     def _run(self, x: Tensor, context: PassContext) -> Tensor:
         """Every body gives this rank's term of a sum."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from hpu_runtime.layers.linear import Embedding, Linear, gathered_logits, vocabu
 from hpu_runtime.layers.norm import make_norm
 from hpu_runtime.layers.rotary import RotaryTable
 from hpu_runtime.models.audio_encoder import AudioEncoder
-from hpu_runtime.models.block import Block
+from hpu_runtime.models.block import Block, Residual
 from hpu_runtime.models.pass_context import PassContext, Stream
 from hpu_runtime.models.vision_tower import VisionTower
 from hpu_runtime.platforms.ranks import Ranks
@@ -39,6 +39,7 @@ class Decoder(nn.Module):
             Block(context, config, block, f"{names.blocks}.{index}", index if index < deep else None)
             for index, block in enumerate(config.blocks)
         )
+        self.last_mlp: Residual | None = None
         self.norm = make_norm(context, config.norm, names.norm, size)
         self.head = (
             None
@@ -62,6 +63,11 @@ class Decoder(nn.Module):
         elif config.encoder:
             self.encoder = AudioEncoder(precise, config.encoder)
 
+    def defer_last_mlp(self) -> None:
+        """Move it from the blocks to `logits`. No cache needs its result, so most of a prompt's tokens can skip it."""
+        if not self.config.float32_residual:  # `epilogue` gives the model's dtype
+            self.last_mlp = cast(Block, self.blocks[-1]).pop_mlp()
+
     def prologue(
         self, token_ids: Tensor, arrays: Mapping[str, Tensor], metadata: Mapping[str, Any], pool: Tensor | None
     ) -> tuple[Stream, PassContext]:
@@ -81,9 +87,14 @@ class Decoder(nn.Module):
         return (torch.zeros_like(embedded), residual), PassContext(positions, angles, metadata, arrays["twins"], deep)
 
     def epilogue(self, stream: Stream) -> Tensor:
+        if self.last_mlp is not None:
+            return torch.add(stream[1], stream[0], alpha=self.config.residual_scale)
         return self.norm.of_sum(*stream, self.config.residual_scale)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Of any rows of the epilogue's result."""
+        if self.last_mlp is not None:
+            hidden = self.norm.of_sum(self.last_mlp.mlp_update(hidden), hidden, self.config.residual_scale)[0]
         logits = self.embedding.project(hidden) if self.head is None else self.head(hidden)
         logits = gathered_logits(self._ranks, logits, self.config.vocab_size)
         return logits if self.config.logits_divisor == 1 else logits / self.config.logits_divisor

@@ -113,6 +113,9 @@ class Startup:
             load_weights(model, platform, located, self.progress)
             if instrument:
                 instrument(model, blueprint)
+            elif blueprint.limits.block_span == 0:
+                # Not in the Gaudi form: a block unlike the others would be compiled apart in every bucket.
+                model.defer_last_mlp()
             runner = Runner(blueprint, settings.layers_per_region, pictures)
             capacity = memory.size_cache(runner, settings, self.manifest == "reused")
             blueprint.allocate_caches(capacity.sizes)

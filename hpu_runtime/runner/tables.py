@@ -21,7 +21,7 @@ class DeviceTables:
         self, platform: Platform, config: ModelConfig, dtype: torch.dtype, rows: int, pass_tokens: int
     ) -> None:
         self.first_scratch_row = rows
-        # Each request's last hidden state, then the other hidden states of the latest pass.
+        # Each request's last hidden state, then the others of the latest pass, as `Decoder.logits` takes them.
         self.hidden = platform.zeros((rows + pass_tokens, config.hidden_size), dtype)
         self.last_token = platform.zeros((rows,), torch.int32)
         self.history = platform.zeros((rows * config.vocab_size,), torch.int32)

@@ -10,6 +10,7 @@ from graphs import Bucket, Plan, SealedError
 from hpu_runtime import LLM, InputError, SamplingParams, warmup
 from hpu_runtime.attention.static import HPUAttentionImpl
 from hpu_runtime.core.step import NewBlocks, NewRequest, StateSlots, Step
+from hpu_runtime.layers.mlp import MLP
 from hpu_runtime.mamba import static as mamba_static
 from hpu_runtime.moe.static_experts import StaticExperts
 from hpu_runtime.platforms.cpu import CpuPlatform
@@ -64,6 +65,17 @@ def test_a_mask_confines_its_own_row_alone(start, checkpoints, temperature, skip
     expected = logits[allowed].log_softmax(0).sort(descending=True).values
     np.testing.assert_allclose(scores.logprobs[1, 1:4], expected, atol=1e-4)
     assert not runner.watch.rises
+
+
+def test_only_the_gaudi_form_runs_the_last_mlp_on_whole_prompts(start, checkpoints, monkeypatch, kernels):
+    llm, rows, forward = (
+        start(checkpoints.get("llama"), kernels=kernels, enforce_eager=True, skip_warmup=True),
+        [],
+        MLP.forward,
+    )
+    monkeypatch.setattr(MLP, "forward", lambda self, x: rows.append(len(x)) or forward(self, x))
+    llm.generate(random_prompts(12), SamplingParams(max_tokens=1))
+    assert max(rows) >= 12 and rows[-1] == (max(rows) if kernels in ("static", "hpu") else 1)
 
 
 def test_the_graph_set_is_sealed_after_warm_up(start, checkpoints):
