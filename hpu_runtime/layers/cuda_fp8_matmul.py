@@ -8,7 +8,7 @@ from torch import Tensor
 from hpu_runtime.layers.activation import Activate
 from hpu_runtime.layers.fp8_matmul import StaticFp8Matmul
 from hpu_runtime.layers.triton_layers import activated
-from hpu_runtime.layers.triton_matmul import FEW_ROWS, scaled_matmul
+from hpu_runtime.layers.triton_matmul import narrow_tiles, scaled_matmul
 from hpu_runtime.platforms.triton_overlap import await_inputs, overlapping
 from hpu_runtime.quantization.fp8 import FP8
 from hpu_runtime.quantization.triton_fp8 import dynamic_scale, narrow, quantize_activations
@@ -28,10 +28,10 @@ class TritonFp8Matmul(StaticFp8Matmul):
 
 
 class CutlassFp8Matmul(TritonFp8Matmul):
-    """Few rows go to Triton all the same: CUTLASS's wide tiles would leave most processors idle."""
+    """Small results go to Triton all the same: CUTLASS's wide tiles would leave processors idle."""
 
     def _multiply(self, x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        if len(x) <= FEW_ROWS:
+        if narrow_tiles(len(x), len(self.weight), x.device):
             return super()._multiply(x, scale, dtype)
         return torch._scaled_mm(
             x, self.weight.t(), scale, self.scale.view(1, -1), self.bias, out_dtype=dtype, use_fast_accum=True

@@ -6,11 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from hpu_runtime.layers.linear import StaticMatmul
-from hpu_runtime.platforms.kernels import is_hopper, runs_gluon
+from hpu_runtime.platforms.kernels import is_hopper, processors, runs_gluon
 from hpu_runtime.platforms.triton_overlap import await_inputs, overlapping, prefetch
 from hpu_runtime.quantization.fp8 import BLOCK
 
-FEW_ROWS = 64
+Tiles = tuple[int, int, int, int, int]  # rows, outputs and inputs of a tile, warps and stages
+_FEW_ROWS, _SOME_ROWS = 64, 256
+_DEEP_TILES: list[Tiles] = [(64, 64, 256, 4, 6), (128, 64, 128, 4, 8), (128, 128, 128, 8, 6)]
 
 
 class TritonMatmul(StaticMatmul):
@@ -65,14 +67,18 @@ def one_row_kernel(
     tl.store(out + n, total, n < outputs)
 
 
-def _fp8_tiles(rows: int, outputs: int, device: torch.device) -> tuple[int, int, int, int, int]:
-    """Rows, outputs and inputs of a tile, warps and stages. Measured on an H100."""
-    if rows > FEW_ROWS:
-        return 128, 128, 128, 8, 4
+def narrow_tiles(rows: int, outputs: int, device: torch.device) -> Tiles | None:
+    """For an fp8 product whose wide tiles would leave processors idle. Measured on an H100."""
     if rows <= 16:
         return 16, 32, 512, 2, 4
     # A deep pipeline pays while a processor gets only one program.
-    return triton.next_power_of_2(rows), 64, 256, 4, 6 if is_hopper(device) and outputs <= 8192 else 3
+    if rows <= _FEW_ROWS:
+        return triton.next_power_of_2(rows), 64, 256, 4, 6 if is_hopper(device) and outputs <= 8192 else 3
+    if rows <= _SOME_ROWS and is_hopper(device):
+        for tiles in _DEEP_TILES:
+            if triton.cdiv(rows, tiles[0]) * triton.cdiv(outputs, tiles[1]) <= processors(device):
+                return tiles
+    return None
 
 
 def scaled_matmul(
@@ -82,7 +88,7 @@ def scaled_matmul(
     if rows == groups == 1:
         return _one_row(x, x_scale, weight, scale, bias, dtype)
     out = x.new_empty((rows, outputs), dtype=dtype)
-    block_m, block_n, block_k, warps, stages = _fp8_tiles(rows, outputs, x.device)
+    block_m, block_n, block_k, warps, stages = narrow_tiles(rows, outputs, x.device) or (128, 128, 128, 8, 4)
     fp8_matmul_kernel[triton.cdiv(rows, block_m), triton.cdiv(outputs, block_n)](
         x, x_scale, weight, scale, bias, out, rows, outputs, inputs, groups, block_m, block_n,
         block_k if groups == 1 else BLOCK, num_warps=warps, num_stages=stages,

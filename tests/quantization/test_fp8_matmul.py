@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 
@@ -18,7 +20,7 @@ def operands(rows, outputs, inputs, groups):
 
 @pytest.mark.parametrize("family", ["static", "hpu", "triton", "cutlass"])
 @pytest.mark.parametrize(("groups", "input_scale"), [(1, None), (1, 2**-7), (3, None)])
-@pytest.mark.parametrize("rows", [3, 40, 150])
+@pytest.mark.parametrize("rows", [3, 40, 150, 300])
 def test_a_layer_equals_its_dequantised_reference_whatever_the_filler(platform, family, groups, input_scale, rows):
     kernels, limit = Kernels(platform, torch.bfloat16, family, checks=True), platform.traits.fp8_limit
     kernel = kernels.choose(LINEAR_FP8, (Fp8Scheme("block" if groups > 1 else "channel"), True))
@@ -49,12 +51,23 @@ def test_a_fused_activation_changes_no_value(platform, groups, input_scale, rows
     assert torch.equal(layer.of_activation(activate, x, "silu", True), layer(activate(x, "silu", True)))
 
 
-@pytest.mark.parametrize(("rows", "inputs", "groups"), [(1, 2100, 1), (5, 600, 1), (1, 256, 2), (130, 256, 2)])
-def test_the_triton_product_at_ragged_sizes(platform, rows, inputs, groups):
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "groups"),
+    [
+        (1, 70, 2100, 1),
+        (5, 70, 600, 1),
+        (1, 70, 256, 2),
+        (130, 70, 256, 2),
+        *product([250], [4090, 6150], [256], [1, 2]),
+    ],
+)
+def test_the_triton_product_at_ragged_sizes(platform, rows, outputs, inputs, groups):
     if platform.name == "hpu":
         pytest.skip("Triton does not run on Gaudi")
+    if outputs > 70 and platform.name != "cuda":
+        pytest.skip("only a GPU takes other tiles for these")
     module = pytest.importorskip("hpu_runtime.layers.triton_matmul", exc_type=ImportError)
-    x, weight, scale, bias, values = operands(rows, 70, inputs, groups)
+    x, weight, scale, bias, values = operands(rows, outputs, inputs, groups)
     x, x_scale = x.to(FP8), torch.linspace(0.5, 2, rows * groups).view(rows, groups)
     expected = (x.double() * x_scale.repeat_interleave(inputs // groups, 1)) @ values.T + bias
     actual = module.scaled_matmul(
