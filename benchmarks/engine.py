@@ -20,7 +20,8 @@ from hpu_runtime.core.feed_forward_config import MlpConfig
 from hpu_runtime.planning import Deployment
 
 SHORT, LONG = 16, 144
-_RATIOS = *((peer, ours) for ours, peer in PEERS.items()), ("triton", "fp8"), ("fp8", "fp8-cache"), ("floor", "triton")
+_RATIOS = [(peer, ours) for ours, peer in PEERS.items()]
+_RATIOS += [("triton", "static"), ("triton", "fp8"), ("fp8", "fp8-cache"), ("floor", "triton")]
 _NAMED_KERNELS = 5
 
 
