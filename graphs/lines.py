@@ -64,6 +64,7 @@ class Lines:
         # Where a pass can first begin free of the first chunk's context.
         self.second_chunks = (np.diff(self._by_blocks.before, axis=0) > 0).argmax(0) + 1
         self._unserved = sample.seconds[self.steps] * _UNSERVED * (self._places < self.sizes)
+        self._gaps = np.diff(self._places, axis=0)
         self._ends = lru_cache(_KEPT_ROOMS)(self._ends_from_each_stop)
         self.times = lru_cache(4)(self._times)
 
@@ -102,10 +103,21 @@ class Lines:
         ends = np.array([self._ends(room) for room, _ in buckets])
         seconds = np.array([each for _, each in buckets], np.float32)[:, None]
         times, ahead = self._unserved.copy(), self._unserved.copy()
+        creeping = self._creeping(*max(buckets, key=lambda bucket: bucket[0][::-1]))
         for stop in reversed(range(len(times))):
+            if stop < len(creeping):
+                np.minimum(times[stop], times[stop + 1] + creeping[stop], out=times[stop])
             np.minimum(times[stop], (ahead.take(ends[:, stop], mode="clip") + seconds).min(0), out=times[stop])
             np.minimum(ahead[stop:], times[stop], out=ahead[stop:])  # a pass need not be filled
         return times
+
+    def _creeping(self, room: Room, seconds: float) -> Floats:
+        """From each stop to the next in several passes, for a bucket that some gaps are too long for."""
+        size, blocks = room
+        if not 0 < size < self._gaps.max():
+            return np.zeros(0)
+        holds = self._by_blocks.after[1:] - self._by_blocks.before[:-1] <= blocks
+        return np.where(holds & (self._gaps > size), -(-self._gaps // size) * seconds, np.inf).astype(np.float32)
 
     def _reach(self, starts: Ints, rooms: Sequence[int] | Ints, blocks: Ints | int) -> tuple[Ints, Ints]:
         """The last stop that the `rooms` of a bucket's size allow, and the last that its room for blocks does."""

@@ -267,3 +267,10 @@ def test_a_damaged_plan_is_named(request, llama, tmp_path, edit, message):
 def test_a_size_that_the_engine_could_not_share_is_refused(checkpoints):
     with pytest.raises(InputError, match="does not divide 2 key-value heads"):
         Deployment(checkpoints.get().folder, tensor_parallel_size=3)
+
+
+def test_a_bucket_far_below_the_token_budget_is_not_given_up_for_a_huge_one():
+    deployment = Deployment(preset="llama-3.1-8b", max_model_len=32768, max_num_batched_tokens=32768)
+    trace = Trace(TraceRequest(time, 8010 + 9 * time, 5, 8000) for time in range(20))
+    fitted, default = (simulate(deployment, fit_plan(deployment, each, max_graphs=2), trace) for each in (trace, None))
+    assert fitted.total_tokens_per_second >= default.total_tokens_per_second
