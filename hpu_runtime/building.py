@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpu_runtime.core.files import user_path
 from hpu_runtime.platforms import Platform  # first, as it imports torch with care
 
 # isort: split
@@ -30,5 +31,5 @@ __all__ = [
 def load_layers(model: nn.Module, platform: Platform, files: Sequence[str | Path] | None) -> None:
     """Fill this package's layers in `model` from safetensors files, or with None at random. Others are left alone."""
     names = CheckpointNames(unused=("",))
-    located = None if files is None else locate_weights(model, [Path(each) for each in files], names)
+    located = None if files is None else locate_weights(model, [user_path(each) for each in files], names)
     load_weights(model, platform, located, progress=False)

@@ -13,7 +13,7 @@ from hpu_runtime.cli.plan_report import Report
 from hpu_runtime.cli.terminal import tell
 from hpu_runtime.compat.plans import read_own_plan
 from hpu_runtime.core.errors import InputError, require_choice
-from hpu_runtime.core.files import require_writable
+from hpu_runtime.core.files import require_writable, user_path
 from hpu_runtime.core.settings import DEFAULT_MAX_GRAPHS
 from hpu_runtime.planning import Deployment, PeerBuckets, Trace
 from hpu_runtime.planning.deployment import SETTINGS
@@ -58,8 +58,9 @@ def make_plan(
     if file_format != "json" and mixed_passes:
         raise InputError("vllm-gaudi's bucket files have no mixed passes; omit --mixed-passes")
     if output:
-        for flag, source in (("--trace", trace), ("--timings", deployment.get("timings"))):
-            if source and output.resolve() == Path(source).resolve():
+        output = user_path(output)
+        for flag, source in (("--trace", trace), ("--timings", deployment.get("timings")), ("--plot", plot)):
+            if source and output.resolve() == user_path(source).resolve():
                 raise InputError(f"--output would overwrite {flag}; name another file")
         require_writable(output)
     target, traffic = _open(model, deployment, trace, request_rate, plot)
@@ -121,7 +122,7 @@ def _peer(deployment: Deployment) -> dict[str, Plan | PeerBuckets]:
 
 def _with_limits_of(plans: Sequence[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """The first plan file's limits stand for those that are not given."""
-    stored = (read_own_plan(name) for name in plans or () if Path(name).is_file())
+    stored = (read_own_plan(name) for name in plans or () if user_path(name).is_file())
     return {**next((each.limits for each in stored if each), {}), **given}
 
 

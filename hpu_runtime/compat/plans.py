@@ -7,6 +7,7 @@ from graphs import Limits
 from hpu_runtime.compat.bucket_file import Triple
 from hpu_runtime.compat.bucketing import Bucketing
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.files import user_path
 from hpu_runtime.core.plan_file import PlanFile
 
 FROM_ENV = "from-env"
@@ -17,13 +18,13 @@ def read_own_plan(source: str | Path) -> PlanFile | None:
     if source == FROM_ENV:
         return None
     try:
-        with open(Path(source).expanduser(), encoding="utf-8-sig", errors="replace") as file:
+        with open(user_path(source), encoding="utf-8-sig", errors="replace") as file:
             start = file.read(4096).lstrip()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the plan {source} ({error}); name a file, or {FROM_ENV}") from error
-    return PlanFile.read(Path(source).expanduser()) if start.startswith("{") else None
+    return PlanFile.read(user_path(source)) if start.startswith("{") else None
 
 
 def read_peer_buckets(source: str | Path, limits: Limits, num_blocks: int) -> list[Triple]:
     bucketing = Bucketing(limits, num_blocks, os.environ)
-    return bucketing.buckets() if source == FROM_ENV else bucketing.of_file(Path(source).expanduser())
+    return bucketing.buckets() if source == FROM_ENV else bucketing.of_file(user_path(source))

@@ -1,5 +1,6 @@
 """Files that users keep."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,11 @@ from pathlib import Path
 
 from hpu_runtime.core.errors import InputError
 from hpu_runtime.core.json_file import JsonFile
+
+
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, this leaves an unknown user's name as it is."""
+    return Path(os.path.expanduser(name))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 from graphs import Plan
 from hpu_runtime.core.cache_spec import CacheFormat
 from hpu_runtime.core.errors import InputError, require_choice, require_flag, require_int, require_number
+from hpu_runtime.core.files import user_path
 from hpu_runtime.core.quantization_config import INSTEAD_OF_INC
 
 BLOCK_SIZES = range(16, 257)
@@ -130,9 +131,9 @@ class Settings:
         if self.cache_dir is None:
             return None
         try:
-            folder = Path(self.cache_dir).expanduser()
+            folder = user_path(self.cache_dir)
             folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, RuntimeError, TypeError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             raise InputError(f"cache_dir cannot be {self.cache_dir} ({error}); name a folder") from error
         return folder
 

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from hpu_runtime.core.errors import InputError
-from hpu_runtime.core.files import replacing
+from hpu_runtime.core.files import replacing, user_path
 
 _logger = logging.getLogger("hpu_runtime")
 
@@ -18,7 +18,7 @@ class TrafficRecorder:
     """Adds to an earlier recording. At `MOST_BYTES`, the older half is dropped."""
 
     def __init__(self, path: str | Path) -> None:
-        self._path = Path(path).expanduser()
+        self._path = user_path(path)
         self._failed = False
         if not self._path.is_file() or not self._path.stat().st_size:
             self._rewrite([])

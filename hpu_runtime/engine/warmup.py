@@ -11,7 +11,7 @@ from typing import Any
 
 from graphs import Bucket, Plan, worst_padding
 from hpu_runtime.core.errors import InputError
-from hpu_runtime.core.files import require_writable
+from hpu_runtime.core.files import require_writable, user_path
 from hpu_runtime.core.progress import tracked
 from hpu_runtime.core.settings import dtype_name
 from hpu_runtime.core.timings_file import Timing, Timings
@@ -56,7 +56,7 @@ def warmup(
     `timings` names a file for the buckets' times, with which `buckets plan` calibrates its cost model.
     """
     if timings is not None:
-        require_writable(Path(timings))
+        require_writable(user_path(timings))
     startup = Startup.begin(model, settings, use_tqdm_on_load)
     cache_dir = startup.settings.open_cache_dir()
     if cache_dir and startup.manifest != "reused":
@@ -86,7 +86,7 @@ def warmup(
         graphs=graphs,
     )
     if timings is not None:
-        _write_timings(Path(timings), startup, runner, capacity, graphs)
+        _write_timings(user_path(timings), startup, runner, capacity, graphs)
     return report
 
 

@@ -7,6 +7,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.files import user_path
 from hpu_runtime.core.json_file import JsonFile
 
 _SINGLE_FILE = "model.safetensors"
@@ -30,7 +31,7 @@ class Checkpoint:
     def __init__(self, model: str | Path, revision: str | None = None, files: Sequence[str] = _SMALL_FILES) -> None:
         self._name = str(model)
         self._revision = revision
-        self.folder = Path(model).expanduser()
+        self.folder = user_path(model)
         if not self._name:  # as from a shell variable that is not set; it would mean the current folder
             raise InputError("the model's name is empty; give a folder, or a hub id such as owner/name")
         if self.folder.is_file():

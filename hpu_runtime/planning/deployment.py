@@ -9,6 +9,7 @@ from graphs import Limits
 from hpu_runtime.core.cache_layout import CacheLayout
 from hpu_runtime.core.cache_spec import AttentionSpec, StateSpec
 from hpu_runtime.core.errors import InputError, require_choice
+from hpu_runtime.core.files import user_path
 from hpu_runtime.core.hardware import CARDS
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.quantization_config import choose_quantization
@@ -81,7 +82,7 @@ class Deployment:
         self.build_seconds = card.build_seconds * len(config.blocks) / _LAYERS_OF_BUILD_SECONDS
         self.calibration_error: float | None = None
         if timings is not None:
-            self._calibrate(Path(timings))
+            self._calibrate(user_path(timings))
 
     def _calibrate(self, path: Path) -> None:
         timed = Timings.read(path)

@@ -9,6 +9,7 @@ from hpu_runtime.compat.bucket_file import write_bucket_file
 from hpu_runtime.compat.bucketing import STRATEGIES, Bucketing
 from hpu_runtime.compat.plans import read_own_plan, read_peer_buckets
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.files import user_path
 from hpu_runtime.core.plan_file import LIMITS, PlanFile
 from hpu_runtime.core.settings import DEFAULT_MAX_GRAPHS
 from hpu_runtime.planning.demand import demand
@@ -57,7 +58,9 @@ def write_plan(plan: Plan | PeerBuckets, deployment: Deployment, path: str | Pat
     """A plan file for `--plan`, or a bucket file for VLLM_BUCKETING_FROM_FILE."""
     limits = {name: getattr(deployment.limits, name) for name in LIMITS}
     if isinstance(plan, Plan):
-        PlanFile(plan, deployment.config.fingerprint, limits).write(Path(path))
+        PlanFile(plan, deployment.config.fingerprint, limits).write(user_path(path))
     else:
         flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits.items())
-        write_bucket_file(Path(path), plan.buckets, f"For VLLM_BUCKETING_FROM_FILE, with prefix caching and {flags}")
+        write_bucket_file(
+            user_path(path), plan.buckets, f"For VLLM_BUCKETING_FROM_FILE, with prefix caching and {flags}"
+        )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hpu_runtime.core.errors import InputError
-from hpu_runtime.core.files import require_format
+from hpu_runtime.core.files import require_format, user_path
 from hpu_runtime.core.json_file import JsonFile
 from hpu_runtime.core.settings import MOST_TOKENS
 from hpu_runtime.engine import traffic_recorder
@@ -38,12 +38,14 @@ _COLUMNS = {
 _EXPECTED = "give it the columns prompt_tokens and output_tokens, and save it as UTF-8 text"
 _NUMBER = re.compile(r"[0-9]+([.,][0-9]+)?([eE]\+?[0-9]+)?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}([ ,.'\u00a0\u202f])[0-9]{3}(\1[0-9]{3})?")
+_METRIC = re.compile(r"\s*(# (HELP|TYPE) |vllm[:_]\w+(\{| +[0-9]))")
+_DATE = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ]+(\d\d?)(:.*?))?(?:Z| ?UTC| ?GMT)?", re.I)
 _SUBSECONDS = re.compile(r"(?<=:\d\d)[.,](\d+)")
 
 
 def read_trace(path: str | Path) -> Trace:
     try:
-        with open(Path(path).expanduser(), encoding="utf-8-sig", errors="replace") as file:
+        with open(user_path(path), encoding="utf-8", errors="replace") as file:
             lines = _lines(file, str(path))
             head = list(itertools.islice(lines, _MOST_TITLE_LINES))
             requests = _read(head, lines, str(path))
@@ -55,12 +57,16 @@ def read_trace(path: str | Path) -> Trace:
 
 
 def _read(head: list[tuple[int, str]], rest: Lines, name: str) -> list[TraceRequest]:
-    if any(re.match(r"\s*(# (HELP|TYPE) |vllm[:_])", line) for _, line in head):
+    if any(_METRIC.match(line) for _, line in head):
         return read_metrics_page(itertools.chain(head, rest), name)
     for index, (_, line) in enumerate(head):
         lines = itertools.chain(head[index:], rest)
         if line.lstrip().startswith("{"):
             return _requests(_json_rows(lines, name), name)
+        if re.match(r"\s*\[\s*(\{|$)", line):
+            raise InputError(
+                f"{name} is a JSON array; put one JSON object on a line, with no brackets or commas around"
+            )
         for separator in ",;\t|":
             if {"prompt", "output"} <= set(map(_column, line.split(separator))):
                 return _requests(_table_rows(lines, separator, name), name, commas_group=separator == ",")
@@ -75,7 +81,7 @@ def _lines(file: TextIO, name: str) -> Lines:
             raise InputError(f"{name} is not UTF-8 text; save it as CSV UTF-8")
         if number > _MOST_ROWS:
             raise InputError(f"{name} has over {_MOST_ROWS} lines; give a part of it")
-        if line.strip():
+        if (line := line.removeprefix("\ufeff")).strip():  # of every line, as files may have been joined
             yield number, line
 
 
@@ -95,17 +101,21 @@ def _named(pairs: Iterable[tuple[str, Any]], subject: str) -> dict[str, Any]:
 
 
 def _json_rows(lines: Lines, name: str) -> Rows:
+    recorded = False
     for number, line in lines:
         try:
             row = json.loads(line)
             if not isinstance(row, dict):
                 raise ValueError("it is no object")
         except (ValueError, RecursionError) as error:
+            if recorded and not line.endswith("\n"):  # the recorder is still writing it, or was killed
+                return
             raise InputError(
                 f"line {number} of {name} is malformed ({error}); put one JSON object on a line"
             ) from error
         if str(row.get("format")).startswith("hpu-runtime"):
             require_format(JsonFile(name, row), traffic_recorder.FORMAT, traffic_recorder.VERSION)
+            recorded = True
         else:
             yield number, _named(row.items(), f"line {number} of {name}")
 
@@ -163,9 +173,10 @@ def _length(value: Any, what: str, commas_group: bool) -> int:
 def _time(value: Any) -> float:
     text = str(value).strip()
     try:
-        if ":" in text:
+        if date := _DATE.fullmatch(text):
             fraction = _SUBSECONDS.search(text)
-            moment = datetime.fromisoformat(_SUBSECONDS.sub("", text).replace("Z", "+00:00").replace("/", "-"))
+            iso = "{}-{:0>2}-{:0>2} {:0>2}{}".format(*date.groups(""))
+            moment = datetime.fromisoformat(_SUBSECONDS.sub("", iso))
             seconds = moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
             return seconds + (float(f"0.{fraction[1]}") if fraction else 0)
         if not math.isfinite(seconds := float(text.replace(",", "."))) or abs(seconds) > 1e20:

@@ -1,5 +1,6 @@
 """Requests as a plan sees them: when they come, how long they are, and which prefixes they share."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,11 +27,9 @@ class Trace:
     requests: tuple[TraceRequest, ...]
 
     def __init__(self, requests: Iterable[TraceRequest]) -> None:
-        object.__setattr__(self, "requests", tuple(sorted(requests)))
+        object.__setattr__(self, "requests", tuple(sorted(map(_checked, requests))))
         if not self.requests:
             raise InputError("the trace has no requests; give one with at least a row")
-        if any(min(each.prompt_length, each.output_length, each.cached_tokens) < 0 for each in self.requests):
-            raise InputError("the trace has a negative length; give whole numbers from 0 up")
 
     def __len__(self) -> int:
         return len(self.requests)
@@ -59,6 +58,20 @@ def random_arrivals() -> Iterator[float]:
     random, time = np.random.RandomState(0), 0.0
     while True:
         yield (time := time + random.exponential())
+
+
+def _checked(request: TraceRequest) -> TraceRequest:
+    """Data frames give lengths as floats, and gaps as NaN."""
+    try:
+        time, given = float(request.time), request[1:4]
+        prompt, output, cached = lengths = tuple(map(int, given))
+        if math.isfinite(time) and lengths == given and min(lengths) >= 0:
+            return TraceRequest(time, prompt, output, cached, tuple(request.prefix_ids))
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(
+        f"the trace has {request!r:.150}; give a TraceRequest of a finite time and whole lengths from 0 up"
+    )
 
 
 def _fitted(request: TraceRequest, max_model_len: int) -> TraceRequest:

@@ -1,13 +1,13 @@
 """Fits vLLM's config to this runtime, and refuses what can be refused without a device. It may run more than once."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
 
 from hpu_runtime.core.encoder_config import AudioConfig, VisionConfig
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.files import user_path
 from hpu_runtime.core.settings import Settings
 from hpu_runtime.loading.checkpoint import Checkpoint
 from hpu_runtime.media.picture_limits import PictureLimits
@@ -70,7 +70,7 @@ def _take_picture_settings(media: Any, own: dict[str, Any]) -> None:
         "mm_processor_kwargs": media.mm_processor_kwargs,
     }
     # The worker would take these from a manifest, and the API server must hold requests to the same.
-    stored = Manifest.read(Path(own["cache_dir"]).expanduser()) if own.get("cache_dir") else None
+    stored = Manifest.read(user_path(own["cache_dir"])) if own.get("cache_dir") else None
     for name, value in given.items():
         own.setdefault(name, value or (stored.settings.get(name) if stored else None))
 

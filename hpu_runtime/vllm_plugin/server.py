@@ -11,13 +11,13 @@ import threading
 from argparse import Namespace
 from collections.abc import Mapping
 from importlib import import_module, metadata
-from pathlib import Path
 from typing import Any
 
 from graphs import PlanError
 from hpu_runtime.compat.plans import read_own_plan
 from hpu_runtime.core.encoder_config import VisionConfig
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.files import user_path
 from hpu_runtime.core.plan_file import LIMITS
 from hpu_runtime.core.settings import Settings
 from hpu_runtime.loading.checkpoint import Checkpoint
@@ -83,7 +83,7 @@ def _with_defaults(given: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str
     """As an embedded start fills them: from a plan file, then a manifest that agrees, then the platform."""
     if "plan" in own and (planned := read_own_plan(own["plan"])):
         given = {**planned.limits, **given}
-    if "cache_dir" in own and (stored := Manifest.read(Path(own["cache_dir"]).expanduser())):
+    if "cache_dir" in own and (stored := Manifest.read(user_path(own["cache_dir"]))):
         chosen = {name: value for name, value in given.items() if value != "auto"}
         if not stored.differences({}, chosen):
             given = {**{name: stored.settings[name] for name in _SHARED if stored.settings.get(name)}, **given}

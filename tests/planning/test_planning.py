@@ -274,3 +274,12 @@ def test_a_bucket_far_below_the_token_budget_is_not_given_up_for_a_huge_one():
     trace = Trace(TraceRequest(time, 8010 + 9 * time, 5, 8000) for time in range(20))
     fitted, default = (simulate(deployment, fit_plan(deployment, each, max_graphs=2), trace) for each in (trace, None))
     assert fitted.total_tokens_per_second >= default.total_tokens_per_second
+
+
+def test_paths_may_start_with_a_tilde(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    plan = Plan([Bucket(8, 16), Bucket(0, 0, 1, 16)])
+    write_plan(plan, llama, "~/plan.json")
+    assert read_plan(tmp_path / "plan.json", llama) == plan
+    with pytest.raises(InputError, match="check the path"):
+        read_trace("~no-such-user/trace.csv")

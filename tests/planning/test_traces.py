@@ -109,3 +109,40 @@ def test_long_rows_are_clipped_and_counted():
     trace = Trace(TraceRequest(time, *lengths) for time, lengths in enumerate([(90, 10), (500, 10), (30, 500), (0, 0)]))
     assert trace.clipped(100) == 2
     assert [each[1:3] for each in trace.sample(10, 100)[0]] == [(90, 10), (90, 10), (30, 70), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "seconds"),
+    [
+        ("2024-01-02", 0),
+        ("2024/1/2 9:05", 32700),
+        ("2024-01-02 09:05:01 UTC", 32701),
+        ("2024-01-02T09:05:01.5Z", 32701.5),
+        ("2024-01-02T09:05:01+02:00", 25501),
+    ],
+)
+def test_dates_with_the_year_first(read, spelling, seconds):
+    assert read(table([(spelling, 1, 2)])).requests[0].time == 1704153600 + seconds
+
+
+def test_joined_files_a_torn_recording_and_names_like_metrics(read):
+    assert read(2 * f"\ufeff{table()}") == read(table(2 * ROWS))
+    plain = read("prompt_tokens,output_tokens\n1,2")
+    assert read("vllm_prod traffic\nserver\tprompt_tokens\toutput_tokens\nvllm_0\t1\t2") == plain
+    assert read('{"format": "hpu-runtime-traffic", "version": 1}\n{"isl": 1, "osl": 2}\n{"is') == plain
+    for text in ('[{"prompt_tokens":1,"output_tokens":2}]', '[\n{"prompt_tokens":1,"output_tokens":2}\n]'):
+        with pytest.raises(InputError, match="JSON array"):
+            read(text)
+
+
+@pytest.mark.parametrize(
+    "values", [(0, 9, 5.5), (np.nan, 9, 5), (np.inf, 9, 5), (0, np.nan, 5), (0, -1, 5), (0, "9", 5)]
+)
+def test_a_request_that_could_never_end_is_refused(values):
+    with pytest.raises(InputError, match="finite time and whole lengths"):
+        Trace([TraceRequest(*values)])
+
+
+def test_whole_floats_become_lengths():
+    [request] = Trace([TraceRequest(np.int64(0), 100.0, np.float32(5))]).requests
+    assert [(type(each), each) for each in request[1:3]] == [(int, 100), (int, 5)]
