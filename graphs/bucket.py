@@ -22,8 +22,10 @@ class Bucket:
     decode_blocks: int = 0
 
     def __post_init__(self) -> None:
-        if not all(isinstance(size, int) and size >= 0 for size in astuple(self)):
-            raise ValueError(f"the sizes of a bucket must be whole numbers, 0 or more, not {astuple(self)}")
+        for name, size in vars(self).items():
+            if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
+                raise ValueError(f"the sizes of a bucket must be whole numbers, 0 or more, not {astuple(self)}")
+            object.__setattr__(self, name, int(size))
         if not self.tokens:
             raise ValueError("a bucket is empty; give it prompt_tokens, decode_rows or both")
 

@@ -30,7 +30,12 @@ class Plan:
         blocks = limits.longest_request_blocks
         for bucket in self.buckets:
             if blocks and bucket.decode_rows and not bucket.decode_blocks:
-                raise PlanError(f"the bucket '{bucket}' has no decode_blocks; this attention needs at least one a row")
+                raise PlanError(
+                    f"the bucket '{bucket}' has no decode_blocks, as if planned for other hardware or kernels; "
+                    "plan again for these, or give it at least one block a row"
+                )
+        if not any(b.prompt_tokens for b in self.buckets) or not any(b.decode_rows for b in self.buckets):
+            raise PlanError("the plan lacks a phase; give it a bucket with prompt_tokens and one with decode_rows")
         if sizes := self._lacking(limits):
             raise PlanError(
                 f"the plan cannot serve a request of {limits.max_model_len} tokens; "

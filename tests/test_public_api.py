@@ -11,6 +11,7 @@ import typer
 
 from hpu_runtime.cli import app
 from hpu_runtime.core.settings import Settings
+from hpu_runtime.engine.warmup import GraphReport, WarmupReport
 from tests.support.double import ROOT
 
 PAGE = (ROOT / "docs/api.md").read_text()
@@ -59,3 +60,9 @@ def test_the_settings_are_those_listed():
 
 def test_the_commands_and_flags_are_those_listed():
     assert SECTIONS["Commands"] == list(commands(typer.main.get_command(app), ("hpu-runtime",)))
+
+
+def test_the_warm_up_report_has_the_listed_fields():
+    report, graph = re.search(r"`warmup`'s report has(.*?)each of(.*?)\n\n", PAGE, re.S).groups()
+    for text, record in ((report, WarmupReport), (graph, GraphReport)):
+        assert set() < set(re.findall(r"`(\w+)`", text)) <= {each.name for each in fields(record)}

@@ -41,7 +41,7 @@ class Recording:
 
     @classmethod
     def read(cls, path: Path) -> "Recording":
-        remedy = "delete it, and record it again with `hpu-runtime parity record`"
+        remedy = "check the path, or record it again with `hpu-runtime parity record`"
         if not path.is_file():
             raise InputError(f"{path} is not a file; check the path")
         try:

@@ -13,6 +13,7 @@ from graphs.shapes import Grid, Shapes, prior_weights
 from hpu_runtime.compat.bucket_file import Triple
 from hpu_runtime.compat.bucketing import as_bucket
 from hpu_runtime.core.errors import InputError
+from hpu_runtime.core.settings import DEFAULT_MAX_GRAPHS
 from hpu_runtime.planning.demand import demand
 from hpu_runtime.planning.deployment import Deployment
 from hpu_runtime.planning.traffic import Trace
@@ -76,7 +77,11 @@ def peer_limits(deployment: Deployment) -> Limits:
 
 
 def fit_peer_buckets(
-    deployment: Deployment, trace: Trace | None = None, *, max_graphs: int = 64, request_rate: float | None = None
+    deployment: Deployment,
+    trace: Trace | None = None,
+    *,
+    max_graphs: int = DEFAULT_MAX_GRAPHS,
+    request_rate: float | None = None,
 ) -> PeerBuckets:
     """Buckets that pass vllm-gaudi's filters, and hold every shape within the limits."""
     require_budget(max_graphs)

@@ -16,7 +16,7 @@ from hpu_runtime.planning.replay import Work, replay
 from hpu_runtime.planning.traffic import Trace
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     """Every time is modelled. Pairs are the median and the 99th percentile."""
 

@@ -164,3 +164,7 @@ def test_a_graph_set_builds_once_and_only_what_was_planned():
     graphs.seal()
     with pytest.raises(SealedError):
         graphs["c"]
+
+
+def test_numpys_integers_make_the_same_bucket():
+    assert repr(Bucket(np.int64(8), np.int32(2))) == repr(Bucket(8, 2))
