@@ -64,9 +64,7 @@ def _read(head: list[tuple[int, str]], rest: Lines, name: str) -> list[TraceRequ
         if line.lstrip().startswith("{"):
             return _requests(_json_rows(lines, name), name)
         if re.match(r"\s*\[\s*(\{|$)", line):
-            raise InputError(
-                f"{name} is a JSON array; put one JSON object on a line, with no brackets or commas around"
-            )
+            raise InputError(f"{name} is a JSON array; put one JSON object on a line, with no brackets around them")
         for separator in ",;\t|":
             if {"prompt", "output"} <= set(map(_column, line.split(separator))):
                 return _requests(_table_rows(lines, separator, name), name, commas_group=separator == ",")

@@ -69,9 +69,7 @@ def _checked(request: TraceRequest) -> TraceRequest:
             return TraceRequest(time, prompt, output, cached, tuple(request.prefix_ids))
     except (AttributeError, TypeError, ValueError, OverflowError):
         pass
-    raise InputError(
-        f"the trace has {request!r:.150}; give a TraceRequest of a finite time and whole lengths from 0 up"
-    )
+    raise InputError(f"the trace has {request!r:.150}; give each request a finite time and whole lengths from 0 up")
 
 
 def _fitted(request: TraceRequest, max_model_len: int) -> TraceRequest:

@@ -50,6 +50,7 @@ class HpuPlatform(Platform):
             rates=card.rates,
             fp8_limit=240.0 if self.chip == "GAUDI2" else 448.0,
             self_checks=True,
+            shares_blocks=True,
             loads_whole_tensors=True,
         )
         self._hpu: Any = torch.hpu  # type: ignore[attr-defined]

@@ -34,6 +34,7 @@ class Traits:
     rates: Rates
     fp8_limit: float = 448.0
     self_checks: bool = False  # try each fused op and the graphs themselves at every start
+    shares_blocks: bool = False  # blocks of one shape are compiled once, so an odd one costs graphs
     loads_whole_tensors: bool = False  # weights are joined on the host, not written through views
 
 

@@ -113,8 +113,8 @@ class Startup:
             load_weights(model, platform, located, self.progress)
             if instrument:
                 instrument(model, blueprint)
-            elif blueprint.limits.block_span == 0:
-                # Not in the Gaudi form: a block unlike the others would be compiled apart in every bucket.
+            elif blueprint.limits.block_span == 0 and not platform.traits.shares_blocks:
+                # Static attention stands in for Gaudi on other platforms, and so keeps its form.
                 model.defer_last_mlp()
             runner = Runner(blueprint, settings.layers_per_region, pictures)
             capacity = memory.size_cache(runner, settings, self.manifest == "reused")

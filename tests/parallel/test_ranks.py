@@ -91,6 +91,7 @@ def test_two_ranks_equal_one(checkpoints, tmp_path, tmp_path_factory):
         (tmp_path / name).mkdir()
         cases[name] = case(publish(checkpoints.get(family, **IN_BLOCKS), tmp_path / name, name)[0])
     llama = checkpoints.get("llama").folder
+    cases["deferred MLP"] = case(llama, kernels="auto")
     others = {
         "sized": case(llama, num_gpu_blocks_override=None),
         "groups": case(checkpoints.get("mamba2").folder),

@@ -1,6 +1,7 @@
 """The runner, driven by hand-made steps as another scheduler would drive it."""
 
 import collections
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -222,3 +223,10 @@ def test_buckets_are_timed_on_distinct_blocks_states_and_experts_and_write_none(
     assert seen["blocks"] == set(range(7)) and seen["slots"] >= set(range(4))
     assert max(seen["woken"]) > min(seen["woken"])
     assert caches and not any(each.any() for each in caches.values())
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_platform_that_shares_blocks_keeps_the_last_mlp_in_its_block(checkpoints, monkeypatch, shares):
+    monkeypatch.setattr(CpuPlatform, "traits", replace(CpuPlatform.traits, shares_blocks=shares))
+    llm = LLM(checkpoints.get().folder, device="cpu", max_model_len=16, max_graphs=2, max_num_seqs=1, skip_warmup=True)
+    assert (llm._engine.runner.blueprint.model.last_mlp is None) == shares
