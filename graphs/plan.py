@@ -34,12 +34,11 @@ class Plan:
                     f"the bucket '{bucket}' has no decode_blocks, as if planned for other hardware or kernels; "
                     "plan again for these, or give it at least one block a row"
                 )
-        if not any(b.prompt_tokens for b in self.buckets) or not any(b.decode_rows for b in self.buckets):
-            raise PlanError("the plan lacks a phase; give it a bucket with prompt_tokens and one with decode_rows")
         if sizes := self._lacking(limits):
+            both_phases = any(b.prompt_tokens for b in self.buckets) and any(b.decode_rows for b in self.buckets)
             raise PlanError(
                 f"the plan cannot serve a request of {limits.max_model_len} tokens; "
-                f"add a bucket of at least {sizes}={blocks}, or lower max_model_len"
+                f"add a bucket of at least {sizes}={blocks}{', or lower max_model_len' * both_phases}"
             )
 
     def is_closed(self, limits: Limits) -> bool:

@@ -239,7 +239,7 @@ def test_an_abandoned_stream_gives_way_to_the_next_call(llm, checkpoint):
         ({"async_scheduling": "no"}, "async_scheduling"),
         ({"max_tokens": 5}, "no such setting"),
         ({"plan": Plan([Bucket(16, 7), Bucket(0, 0, 1, 8)])}, "context_blocks=8"),
-        ({"plan": Plan([Bucket(16, 8)])}, "decode_blocks=8"),
+        ({"plan": Plan([Bucket(16, 8)])}, "decode_blocks=8$"),
     ],
 )
 def test_bad_settings_are_refused_by_name(start, checkpoints, settings, message):
