@@ -124,6 +124,7 @@ class Startup:
     def warm_up(self, runner: Runner, capacity: memory.Capacity) -> None:
         if self.settings.skip_warmup:
             runner.graphs.skip_warmup()
+            runner.watch.expected.add("compilations")
             return
         with self.working():
             for key in tracked(list(runner.graphs), "Warming up", self.progress):

@@ -14,6 +14,7 @@ class Watch:
         self._platform = platform
         self._seen = platform.counters()
         self.rises: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by graph, then by counter
+        self.expected: set[str] = set()  # counters whose rises draw no warning
 
     def reset(self) -> None:
         """The counters belong to the process, so what happened between calls is somebody else's."""
@@ -29,7 +30,7 @@ class Watch:
             return
         for counter, count in self._seen.items():
             if count > seen[counter]:
-                if not self.rises[str(graph)][counter]:
+                if not self.rises[str(graph)][counter] and counter not in self.expected:
                     _logger.warning(
                         "%s rose after warm-up, in the graph '%s', which slows serving; "
                         "report it with `hpu-runtime doctor --json`",

@@ -1,6 +1,7 @@
 """The runner, driven by hand-made steps as another scheduler would drive it."""
 
 import collections
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -230,3 +231,13 @@ def test_a_platform_that_shares_blocks_keeps_the_last_mlp_in_its_block(checkpoin
     monkeypatch.setattr(CpuPlatform, "traits", replace(CpuPlatform.traits, shares_blocks=shares))
     llm = LLM(checkpoints.get().folder, device="cpu", max_model_len=16, max_graphs=2, max_num_seqs=1, skip_warmup=True)
     assert (llm._engine.runner.blueprint.model.last_mlp is None) == shares
+
+
+def test_without_warm_up_compilations_are_counted_and_draw_no_warning(start, checkpoints, monkeypatch, caplog):
+    counts = itertools.count()
+    llm = start(checkpoints.get("llama"), skip_warmup=True)
+    platform = llm._engine.runner.platform
+    monkeypatch.setattr(platform, "counters", lambda: dict.fromkeys(("compilations", "cpu_fallbacks"), next(counts)))
+    llm.generate(random_prompts(3), GREEDY)
+    assert all(rises["compilations"] for rises in llm.stats().slow_paths.values())
+    assert "cpu_fallbacks rose" in caplog.text and "compilations rose" not in caplog.text
