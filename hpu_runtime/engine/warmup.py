@@ -56,7 +56,8 @@ def warmup(
     `timings` names a file for the buckets' times, with which `buckets plan` calibrates its cost model.
     """
     if timings is not None:
-        require_writable(user_path(timings))
+        timings = user_path(timings)
+        require_writable(timings)
     startup = Startup.begin(model, settings, use_tqdm_on_load)
     cache_dir = startup.settings.open_cache_dir()
     if cache_dir and startup.manifest != "reused":
@@ -86,7 +87,7 @@ def warmup(
         graphs=graphs,
     )
     if timings is not None:
-        _write_timings(user_path(timings), startup, runner, capacity, graphs)
+        _write_timings(timings, startup, runner, capacity, graphs)
     return report
 
 

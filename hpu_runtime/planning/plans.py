@@ -56,11 +56,10 @@ def read_plan(source: str | Path, deployment: Deployment) -> Plan | PeerBuckets:
 
 def write_plan(plan: Plan | PeerBuckets, deployment: Deployment, path: str | Path) -> None:
     """A plan file for `--plan`, or a bucket file for VLLM_BUCKETING_FROM_FILE."""
+    path = user_path(path)
     limits = {name: getattr(deployment.limits, name) for name in LIMITS}
     if isinstance(plan, Plan):
-        PlanFile(plan, deployment.config.fingerprint, limits).write(user_path(path))
+        PlanFile(plan, deployment.config.fingerprint, limits).write(path)
     else:
         flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits.items())
-        write_bucket_file(
-            user_path(path), plan.buckets, f"For VLLM_BUCKETING_FROM_FILE, with prefix caching and {flags}"
-        )
+        write_bucket_file(path, plan.buckets, f"For VLLM_BUCKETING_FROM_FILE, with prefix caching and {flags}")

@@ -1,6 +1,7 @@
 """Requests as a plan sees them: when they come, how long they are, and which prefixes they share."""
 
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,12 +62,13 @@ def random_arrivals() -> Iterator[float]:
 
 
 def _checked(request: TraceRequest) -> TraceRequest:
-    """Data frames give lengths as floats, and gaps as NaN."""
+    """Data frames give lengths as floats, and gaps as NaN. A plain request is not copied, as there may be millions."""
     try:
-        time, given = float(request.time), request[1:4]
+        time, given, ids = float(request.time), request[1:4], tuple(request.prefix_ids)
         prompt, output, cached = lengths = tuple(map(int, given))
         if math.isfinite(time) and lengths == given and min(lengths) >= 0:
-            return TraceRequest(time, prompt, output, cached, tuple(request.prefix_ids))
+            plain = time, prompt, output, cached, ids
+            return request if all(map(operator.is_, plain, request)) else TraceRequest(*plain)
     except (AttributeError, TypeError, ValueError, OverflowError):
         pass
     raise InputError(f"the trace has {request!r:.150}; give each request a finite time and whole lengths from 0 up")

@@ -146,3 +146,8 @@ def test_a_request_that_could_never_end_is_refused(values):
 def test_whole_floats_become_lengths():
     [request] = Trace([TraceRequest(np.int64(0), 100.0, np.float32(5))]).requests
     assert [(type(each), each) for each in request[1:3]] == [(int, 100), (int, 5)]
+
+
+def test_a_plain_request_is_not_copied():
+    request = TraceRequest(0.5, 1000, 300, 0, (7,))
+    assert Trace([request]).requests[0] is request

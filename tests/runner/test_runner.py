@@ -70,11 +70,8 @@ def test_a_mask_confines_its_own_row_alone(start, checkpoints, temperature, skip
 
 
 def test_only_the_gaudi_form_runs_the_last_mlp_on_whole_prompts(start, checkpoints, monkeypatch, kernels):
-    llm, rows, forward = (
-        start(checkpoints.get("llama"), kernels=kernels, enforce_eager=True, skip_warmup=True),
-        [],
-        MLP.forward,
-    )
+    llm = start(checkpoints.get("llama"), kernels=kernels, enforce_eager=True, skip_warmup=True)
+    rows, forward = [], MLP.forward
     monkeypatch.setattr(MLP, "forward", lambda self, x: rows.append(len(x)) or forward(self, x))
     llm.generate(random_prompts(12), SamplingParams(max_tokens=1))
     assert max(rows) >= 12 and rows[-1] == (max(rows) if kernels in ("static", "hpu") else 1)
